@@ -1,0 +1,119 @@
+//! Everything that is written to the terminal goes through here: messages, the progress bar and questions.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use console::Style;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::args::Global;
+use crate::env::{self, Secret};
+use crate::error::{Context, Result, error};
+use crate::notice::{Level, Observer};
+use crate::threads::lock;
+
+/// Work that is over sooner shows no bar.
+const BAR_DELAY: Duration = Duration::from_millis(150);
+
+#[derive(Clone)]
+pub struct Terminal {
+    level: Level,
+    start: Instant,
+    bar: Arc<Mutex<Option<ProgressBar>>>,
+    /// A hundred stacks with one trouble say so once.
+    said: Arc<Mutex<HashSet<String>>>,
+}
+
+impl Terminal {
+    pub fn new(global: &Global) -> Self {
+        if env::var("NO_COLOR").is_some() {
+            console::set_colors_enabled(false);
+            console::set_colors_enabled_stderr(false);
+        }
+        let level = if global.verbose {
+            Level::Debug
+        } else if global.quiet {
+            Level::Warning
+        } else {
+            Level::Note
+        };
+        Self { level, start: Instant::now(), bar: Arc::default(), said: Arc::default() }
+    }
+
+    /// Writes a line to stderr, after a label such as `error`.
+    pub fn line(&self, label: &str, message: impl Display) {
+        let style = match label {
+            "error" => Style::new().red().bold(),
+            "warning" => Style::new().yellow().bold(),
+            _ => Style::new().dim(),
+        };
+        let label = if label.is_empty() {
+            String::new()
+        } else {
+            format!("{} ", style.for_stderr().apply_to(format_args!("{label}:")))
+        };
+        let line = format!("{label}{}\n", printable(&message.to_string()));
+        let write = || drop(io::stderr().write_all(line.as_bytes()));
+        lock(&self.bar).as_ref().map_or_else(write, |bar| bar.suspend(write));
+    }
+
+    /// Writes results, and tells whether that went well. A reader that has left is no failure.
+    pub fn print(&self, text: &str) -> bool {
+        let mut stdout = io::stdout().lock();
+        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+                self.line("error", format_args!("cannot write the results: {cause}"));
+                false
+            }
+            _ => true,
+        }
+    }
+
+    /// Tells GitHub Actions to hide a secret. The runner takes the line out of the log, from either stream.
+    pub fn mask(&self, secret: &Secret, keep_stdout_clean: bool) {
+        let line =
+            format!("::add-mask::{}", secret.expose().replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A"));
+        if keep_stdout_clean { self.line("", line) } else { _ = self.print(&(line + "\n")) }
+    }
+
+    pub fn confirm(&self, question: &str) -> Result<bool> {
+        if !io::stdin().is_terminal() {
+            return Err(error!("{question} There is no terminal to ask on").hint("add --yes to go ahead"));
+        }
+        lock(&self.bar).take().iter().for_each(ProgressBar::finish_and_clear);
+        let mut answer = String::new();
+        write!(io::stderr(), "{}\nGo ahead? [y/N] ", printable(question))
+            .and_then(|()| io::stdin().read_line(&mut answer))
+            .context("cannot ask")?;
+        Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+    }
+}
+
+/// Names come from files and databases, and must not drive the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
+impl Observer for Terminal {
+    fn say(&self, level: Level, message: &dyn Display) {
+        if level <= self.level && (level == Level::Debug || lock(&self.said).insert(message.to_string())) {
+            self.line(["warning", "note", "debug"][level as usize], message);
+        }
+    }
+
+    fn progress(&self, done: usize, total: usize) {
+        let mut bar = lock(&self.bar);
+        if done == total {
+            bar.take().iter().for_each(ProgressBar::finish_and_clear);
+        } else if self.level == Level::Note && self.start.elapsed() > BAR_DELAY && io::stderr().is_terminal() {
+            let style = || {
+                ProgressStyle::with_template("{bar:40} {pos}/{len} stacks")
+                    .unwrap_or_else(|_| ProgressStyle::default_bar())
+            };
+            bar.get_or_insert_with(|| ProgressBar::new(total as u64).with_style(style())).set_position(done as u64);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Files: bounded reads, atomic and durable writes, and locks.
+
+mod lock;
+mod write;
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::{Component, Path, PathBuf};
+
+pub use lock::{LockFile, LockGuard, LockedState, state_holder};
+pub use write::{PRIVATE, SHARED, Staged, append, crash_point, create_dirs, remove, restrict, write};
+
+use crate::error::{Context, Result, error};
+
+/// The most that a state file may hold, plain or encrypted.
+pub const STATE_LIMIT: u64 = 1 << 30;
+/// The most that a configuration or key file may hold.
+pub const CONFIG_LIMIT: u64 = 4 << 20;
+
+pub fn check_size(size: u64, limit: u64) -> Result<()> {
+    let shown = if limit >= 1 << 30 { format!("{} GiB", limit >> 30) } else { format!("{} MiB", limit >> 20) };
+    if size > limit { Err(error!("too large: {size} bytes is over the limit of {shown}")) } else { Ok(()) }
+}
+
+/// Opens a file to read. Only a file that is not there is `None`: an unreadable one is an error.
+pub fn open(path: &Path) -> Result<Option<File>> {
+    match File::open(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        opened => opened.map(Some).context(format_args!("cannot read {}", path.display())),
+    }
+}
+
+pub fn read_text(path: &Path, limit: u64) -> Result<Option<String>> {
+    open(path)?.map(|file| read_file(&file, limit).map_err(|error| error.within(path.display()))).transpose()
+}
+
+/// Reads a small file that a setting names, and that must therefore exist.
+pub fn read_required(path: &Path) -> Result<String> {
+    read_text(path, CONFIG_LIMIT)?.ok_or_else(|| error!("{} does not exist", path.display()))
+}
+
+fn read_file(file: &File, limit: u64) -> Result<String> {
+    let size = file.metadata().context("cannot read")?.len();
+    check_size(size, limit)?;
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(size as usize + 1).context("cannot read")?;
+    file.take(limit + 1).read_to_end(&mut bytes).context("cannot read")?;
+    check_size(bytes.len() as u64, limit)?;
+    decode(bytes)
+}
+
+/// Turns a file as people save it into UTF-8 with LF line ends and no byte order mark.
+pub fn decode(bytes: Vec<u8>) -> Result<String> {
+    if bytes.starts_with(b"\0GITCRYPT") {
+        return Err(error!("the file is still locked by git-crypt").hint("run `git-crypt unlock`"));
+    }
+    let text = match String::from_utf8(bytes) {
+        // Most files are already clean, and a large one is not worth copying.
+        Ok(text) if !text.starts_with('\u{feff}') => text,
+        other => {
+            let bytes = other.map_or_else(|error| error.into_bytes(), String::into_bytes);
+            match encoding_rs::UTF_8.decode(&bytes) {
+                (text, _, false) => Cow::into_owned(text),
+                _ => return Err(error!("not text in UTF-8, or in UTF-16 with a byte order mark").corrupt()),
+            }
+        }
+    };
+    Ok(if memchr::memchr(b'\r', text.as_bytes()).is_some() { text.replace("\r\n", "\n") } else { text })
+}
+
+/// The entries of a folder, sorted. A folder that is not there has none.
+pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    let listed = std::fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = match listed {
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Vec::new(),
+        listed => listed.context(format_args!("cannot list {}", dir.display()))?,
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+/// Whether something may be at `path`. What cannot be looked at counts as there, so that reading it reports why.
+pub fn present(path: &Path) -> bool {
+    !matches!(path.metadata(), Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory))
+}
+
+pub fn name(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+pub fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut text = path.as_os_str().to_owned();
+    text.push(suffix);
+    text.into()
+}
+
+/// Removes `.` and `..` by the text alone, as the engines do.
+pub fn clean(path: &Path) -> PathBuf {
+    let mut cleaned = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir if cleaned.file_name().is_some() => drop(cleaned.pop()),
+            Component::ParentDir if cleaned.has_root() => {}
+            part => cleaned.push(part),
+        }
+    }
+    cleaned
+}
+
+/// Follows the symbolic links in as much of an absolute path as exists.
+pub fn resolve(path: &Path) -> PathBuf {
+    match (path.canonicalize(), path.parent(), path.file_name()) {
+        (Ok(real), ..) => real,
+        (_, Some(parent), Some(name)) => resolve(parent).join(name),
+        _ => clean(path),
+    }
+}
+
+/// The way from one absolute folder to an absolute path.
+pub fn relative(from: &Path, to: &Path) -> String {
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let up = from.components().skip(shared).map(|_| Component::ParentDir);
+    let way: PathBuf = up.chain(to.components().skip(shared)).collect();
+    if way.as_os_str().is_empty() { ".".into() } else { way.to_string_lossy().into_owned() }
+}

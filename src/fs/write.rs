@@ -1,0 +1,201 @@
+//! Every change to a file. A reader, or a restart after a power cut, finds the whole old content or the whole new.
+
+#![allow(clippy::disallowed_methods, reason = "the raw writes live here")]
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use super::{name, parent};
+use crate::error::{Context, Result};
+
+pub const PRIVATE: u32 = 0o600;
+pub const SHARED: u32 = 0o666;
+
+/// Marks a step of a write. In a debug build, `TGSTATE_CRASH_AT=N` kills the process at its Nth step.
+pub fn crash_point() {
+    #[cfg(debug_assertions)]
+    {
+        use std::sync::atomic::{AtomicUsize, Ordering};
+        static STEPS: AtomicUsize = AtomicUsize::new(1);
+        let step = STEPS.fetch_add(1, Ordering::Relaxed);
+        if crate::env::var("TGSTATE_CRASH_AT").is_some_and(|at| at.parse() == Ok(step)) {
+            let _ = nix::sys::signal::raise(nix::sys::signal::SIGKILL);
+        }
+    }
+}
+
+/// New content that is on the disk and read back, but not yet under its name.
+pub struct Staged {
+    file: File,
+    path: PathBuf,
+    /// Whether the content has the temporary name. Where the system allows, it has none, and a kill leaves nothing.
+    named: bool,
+}
+
+impl Staged {
+    /// The caller holds a lock that covers `path`, since each path has one temporary name.
+    pub fn new(path: &Path, parts: &[&[u8]], mode: u32) -> Result<Self> {
+        let path = if path.is_symlink() { super::resolve(path) } else { path.to_owned() };
+        create_dirs(parent(&path), 0o777)?;
+        let stage = || {
+            let staged = Self::create(path.clone(), mode)?;
+            parts.iter().try_for_each(|part| (&staged.file).write_all(part))?;
+            staged.file.sync_all()?;
+            staged.read_back(parts)?;
+            crash_point();
+            io::Result::Ok(staged)
+        };
+        stage().context(format_args!("cannot write {}", path.display()))
+    }
+
+    fn create(path: PathBuf, mode: u32) -> io::Result<Self> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).mode(mode);
+        let _ = std::fs::remove_file(temporary(&path));
+        #[cfg(target_os = "linux")]
+        if let Ok(file) = options.clone().custom_flags(nix::libc::O_TMPFILE).open(parent(&path)) {
+            return Ok(Self { file, path, named: false });
+        }
+        Ok(Self { file: options.create_new(true).open(temporary(&path))?, path, named: true })
+    }
+
+    fn read_back(&self, parts: &[&[u8]]) -> io::Result<()> {
+        let mut buffer = [0; 1 << 16];
+        let mut offset = 0;
+        for chunk in parts.iter().flat_map(|part| part.chunks(1 << 16)) {
+            let stored = &mut buffer[..chunk.len()];
+            self.file.read_exact_at(stored, offset)?;
+            if stored != chunk {
+                return Err(io::Error::other("the disk returned other bytes than were written"));
+            }
+            offset += chunk.len() as u64;
+        }
+        Ok(())
+    }
+
+    pub(super) fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn inode(&self) -> Result<u64> {
+        Ok(self.file.metadata().context(self.path.display())?.ino())
+    }
+
+    /// Gives the content its name, in the place of any file that has it.
+    pub fn replace(&mut self) -> Result<()> {
+        self.publish(true).map(drop)
+    }
+
+    /// Gives the content its name, or returns `false` where a file has it and `replace` is not set.
+    pub(super) fn publish(&mut self, replace: bool) -> Result<bool> {
+        let temporary = temporary(&self.path);
+        let mut publish = || {
+            let taken = match self.link(&self.path) {
+                Ok(()) => false,
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => true,
+                // Some file systems have no hard links.
+                Err(_) if self.named && (replace || !self.path.exists()) => {
+                    std::fs::rename(&temporary, &self.path)?;
+                    false
+                }
+                Err(cause) => return Err(cause),
+            };
+            if taken && !replace {
+                return Ok(false);
+            }
+            if taken {
+                if !self.named {
+                    self.link(&temporary)?;
+                    self.named = true;
+                    crash_point();
+                }
+                std::fs::rename(&temporary, &self.path)?;
+            }
+            crash_point();
+            sync_parent(&self.path).map(|()| true)
+        };
+        publish().context(format_args!("cannot write {}", parent(&temporary).join(name(&self.path)).display()))
+    }
+
+    fn link(&self, to: &Path) -> io::Result<()> {
+        use nix::fcntl::{AT_FDCWD, AtFlags};
+        use std::os::fd::AsRawFd;
+        let unnamed = || PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
+        let from = if self.named { temporary(&self.path) } else { unnamed() };
+        Ok(nix::unistd::linkat(AT_FDCWD, &from, AT_FDCWD, to, AtFlags::AT_SYMLINK_FOLLOW)?)
+    }
+
+    /// Moves a durable file over another in the same folder.
+    pub fn promote(from: &Path, to: &Path) -> Result<()> {
+        let moved = std::fs::rename(from, to).and_then(|()| sync_parent(to));
+        crash_point();
+        moved.context(format_args!("cannot write {}", to.display()))
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        if self.named {
+            let _ = std::fs::remove_file(temporary(&self.path));
+        }
+    }
+}
+
+pub(super) fn temporary(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.tgstate-tmp", name(path)))
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(parent(path))?.sync_all()
+}
+
+pub fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
+    Staged::new(path, &[content.as_bytes()], mode)?.replace()
+}
+
+/// Adds lines to a text file, which others may be writing to as well.
+pub fn append(path: &Path, lines: &str) -> Result<()> {
+    create_dirs(parent(path), 0o777)?;
+    let add = || {
+        let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+        let mut last = [b'\n'];
+        file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
+        file.write_all(format!("{}{lines}", if last == [b'\n'] { "" } else { "\n" }).as_bytes())?;
+        file.sync_all()
+    };
+    add().context(format_args!("cannot write {}", path.display()))
+}
+
+pub fn remove(path: &Path) -> Result<()> {
+    let _ = std::fs::remove_file(temporary(path));
+    let removed = match std::fs::remove_file(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+        removed => removed.and_then(|()| sync_parent(path)),
+    };
+    crash_point();
+    removed.context(format_args!("cannot remove {}", path.display()))
+}
+
+/// Creates a folder and its parents so that they survive a power cut.
+pub fn create_dirs(dir: &Path, mode: u32) -> Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    if dir.is_dir() || dir.parent().is_none() {
+        return Ok(());
+    }
+    create_dirs(parent(dir), mode)?;
+    let created = std::fs::DirBuilder::new().recursive(true).mode(mode).create(dir).and_then(|()| sync_parent(dir));
+    created.context(format_args!("cannot create {}", dir.display()))
+}
+
+/// Makes a file, if there is one, readable by its owner alone.
+pub fn restrict(path: &Path) -> Result<()> {
+    match path.metadata() {
+        Ok(meta) if meta.is_file() && meta.mode() & 0o177 != 0 => {
+            std::fs::set_permissions(path, Permissions::from_mode(PRIVATE))
+                .context(format_args!("cannot make {} private", path.display()))
+        }
+        _ => Ok(()),
+    }
+}

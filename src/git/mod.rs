@@ -1,0 +1,147 @@
+//! The repository, through the `git` program. Finding it and reading ignore rules start no process.
+//!
+//! Paths and revisions are passed so that git can never take one for an option or a pattern.
+
+mod ignore;
+mod objects;
+
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+pub use ignore::Ignore;
+pub use objects::{Blobs, Revision};
+
+use crate::error::{Context, Result, error};
+use crate::fs;
+
+pub struct Git {
+    pub top: PathBuf,
+    /// This work tree's own git directory.
+    pub dir: PathBuf,
+    /// The git directory that all work trees of the clone share.
+    pub common: PathBuf,
+}
+
+/// A file that a merge left unresolved: the blobs of the base, ours and theirs.
+pub type Stages = [Option<String>; 3];
+
+impl Git {
+    pub fn discover(from: &Path) -> Result<Option<Self>> {
+        let Some(top) = from.ancestors().find(|dir| dir.join(".git").exists()) else { return Ok(None) };
+        let mut dir = top.join(".git");
+        if dir.is_file() {
+            dir = fs::resolve(&top.join(fs::read_required(&dir)?.trim_start_matches("gitdir:").trim()));
+        }
+        let common = fs::read_text(&dir.join("commondir"), fs::CONFIG_LIMIT)?;
+        let common = common.map_or_else(|| dir.clone(), |path| fs::resolve(&dir.join(path.trim())));
+        Ok(Some(Self { top: top.to_owned(), dir, common }))
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new("git");
+        command.current_dir(&self.top).env("GIT_OPTIONAL_LOCKS", "0").stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+    }
+
+    fn run_with<S: AsRef<OsStr>>(&self, args: impl IntoIterator<Item = S>, input: &[u8]) -> Result<String> {
+        let mut command = self.command();
+        let mut child = command.args(args).stderr(Stdio::piped()).spawn().context("cannot run git")?;
+        let stdin = child.stdin.take();
+        let output = std::thread::scope(|scope| {
+            scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input)));
+            child.wait_with_output().context("cannot run git")
+        })?;
+        if !output.status.success() {
+            let verb = command.get_args().next().unwrap_or_default().display();
+            return Err(error!("git {verb} failed: {}", String::from_utf8_lossy(&output.stderr).trim()));
+        }
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    pub fn run(&self, args: &[&str]) -> Result<String> {
+        self.run_with(args, &[])
+    }
+
+    /// The files that a command lists, NUL-terminated, each after `skip` bytes of status.
+    fn files(&self, args: &[&str], skip: usize) -> Result<Vec<PathBuf>> {
+        Ok(self.run(args)?.split_terminator('\0').filter_map(|line| Some(self.top.join(line.get(skip..)?))).collect())
+    }
+
+    fn pathspec(&self, path: &Path) -> OsString {
+        let mut spec = OsString::from(":(literal)");
+        spec.push(path.strip_prefix(&self.top).unwrap_or(path));
+        spec
+    }
+
+    fn run_on(&self, args: &[&str], paths: &[PathBuf]) -> Result<String> {
+        let specs: Vec<u8> =
+            paths.iter().flat_map(|path| [self.pathspec(path).into_encoded_bytes(), vec![0]].concat()).collect();
+        self.run_with([args, &["--pathspec-from-file=-", "--pathspec-file-nul"]].concat(), &specs)
+    }
+
+    /// The commit that a name stands for.
+    pub fn resolve(&self, revision: &str) -> Option<String> {
+        let name = format!("{revision}^{{commit}}");
+        self.run(&["rev-parse", "--verify", "--quiet", "--end-of-options", &name]).ok().map(|hash| hash.trim().into())
+    }
+
+    pub fn tracked(&self) -> Result<Vec<PathBuf>> {
+        self.files(&["ls-files", "-z"], 0)
+    }
+
+    pub fn is_tracked(&self, path: &Path) -> bool {
+        self.run_with(["ls-files".into(), "--".into(), self.pathspec(path)], &[]).is_ok_and(|listed| !listed.is_empty())
+    }
+
+    /// Files that differ from `HEAD`, new ones included.
+    pub fn uncommitted(&self) -> Result<Vec<PathBuf>> {
+        self.files(&["status", "--porcelain", "-z", "--no-renames", "--untracked-files=all"], 3)
+    }
+
+    /// Files changed by commits that no remote is known to have. Without a remote there is nowhere to push.
+    pub fn unpushed(&self) -> Result<Vec<PathBuf>> {
+        if self.run(&["remote"])?.is_empty() || self.resolve("HEAD").is_none() {
+            return Ok(Vec::new());
+        }
+        self.files(
+            &["log", "-z", "--format=", "--name-only", "--no-renames", "-c", "HEAD", "--not", "--remotes", "--"],
+            0,
+        )
+    }
+
+    pub fn stages(&self, path: &Path) -> Result<Stages> {
+        let mut stages = Stages::default();
+        let args = ["ls-files", "--unmerged", "-z", "--"].map(OsString::from).into_iter().chain([self.pathspec(path)]);
+        for line in self.run_with(args, &[])?.split_terminator('\0') {
+            if let [_mode, blob, stage, ..] = line.split([' ', '\t']).collect::<Vec<_>>()[..]
+                && let Ok(stage @ 1..=3) = stage.parse::<usize>()
+            {
+                stages[stage - 1] = Some(blob.into());
+            }
+        }
+        Ok(stages)
+    }
+
+    /// The commit being merged, rebased or picked, while one is.
+    pub fn incoming(&self) -> Option<&'static str> {
+        let rebasing = self.dir.join("rebase-merge").exists() || self.dir.join("rebase-apply").exists();
+        let mut heads = ["MERGE_HEAD", "CHERRY_PICK_HEAD"].into_iter().chain(rebasing.then_some("REBASE_HEAD"));
+        heads.find(|head| self.dir.join(head).exists())
+    }
+
+    pub fn stage(&self, paths: &[PathBuf]) -> Result<()> {
+        self.run_on(&["add", "--all"], paths).map(drop)
+    }
+
+    /// Commits these paths alone, and leaves whatever else is staged as it is.
+    pub fn commit(&self, paths: &[PathBuf], subject: &str) -> Result<()> {
+        // A removal that is already staged is unknown to `add`, and `commit` needs only new files added.
+        let present: Vec<_> = paths.iter().filter(|path| path.exists()).cloned().collect();
+        if !present.is_empty() {
+            self.stage(&present)?;
+        }
+        self.run_on(&["commit", "--quiet", "--only", "--message", subject], paths).map(drop)
+    }
+}

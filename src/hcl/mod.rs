@@ -1,0 +1,150 @@
+//! Evaluates as much of Terragrunt's and Terraform's HCL as it takes to find a backend.
+//!
+//! An answer is exact or it is a [`Problem`]: nothing is guessed and nothing is run. A problem inside a collection
+//! waits there as a value, so only what the answer needs can fail it.
+
+mod eval;
+mod functions;
+mod module;
+mod template;
+mod terragrunt;
+mod value;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hcl_edit::structure::Body;
+pub use module::{BackendBlock, backend_in, is_module_file};
+use regex::Regex;
+pub use terragrunt::CONFIG_NAMES;
+pub use value::{Map, Value};
+
+use crate::fs;
+use crate::threads::Memo;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    /// Terragrunt fails here too, so `try` and `can` may catch it.
+    Invalid,
+    /// Terragrunt may know the answer.
+    Unsupported,
+    /// Nothing is gained by asking Terragrunt: a cycle, a limit or an unreadable file.
+    Fatal,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Problem {
+    pub severity: Severity,
+    pub cause: String,
+    /// The file and line.
+    pub place: Option<String>,
+}
+
+pub type Outcome<T> = Result<T, Problem>;
+
+impl Severity {
+    pub fn because(self, cause: impl Into<String>) -> Problem {
+        Problem { severity: self, cause: cause.into(), place: None }
+    }
+}
+
+impl From<Problem> for crate::error::Error {
+    fn from(problem: Problem) -> Self {
+        let error = Self::new(problem.cause);
+        problem.place.into_iter().fold(error, Self::within)
+    }
+}
+
+impl From<crate::error::Error> for Problem {
+    fn from(error: crate::error::Error) -> Self {
+        Severity::Fatal.because(error.message)
+    }
+}
+
+struct File {
+    path: PathBuf,
+    /// The path as messages give it.
+    label: String,
+    text: String,
+    body: Body,
+}
+
+/// The longest chain of operators in one expression. The parser recurses once for each.
+const OPERATOR_LIMIT: usize = 1000;
+
+impl File {
+    fn parse(path: &Path, label: String, text: &str) -> Outcome<Self> {
+        let text = without_empty_heredocs(text);
+        let place = |line| Some(format!("{label}:{line}"));
+        check_operators(&text).map_err(|problem| Problem { place: Some(label.clone()), ..problem })?;
+        let body = hcl_edit::parser::parse_body(&text).map_err(|error| {
+            let severity = if error.message().contains("nest") { Severity::Fatal } else { Severity::Unsupported };
+            Problem { place: place(error.location().line()), ..severity.because(error.message()) }
+        })?;
+        Ok(Self { path: path.to_owned(), label, text, body })
+    }
+
+    fn place(&self, offset: usize) -> String {
+        format!("{}:{}", self.label, self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1)
+    }
+}
+
+/// Refuses text on which the parser could run out of stack.
+fn check_operators(text: &str) -> Outcome<()> {
+    let (mut chain, mut quoted) = (0, false);
+    for pair in text.as_bytes().windows(2) {
+        match pair {
+            [b'\n', _] => quoted = false,
+            [before, b'"'] if *before != b'\\' => quoted = !quoted,
+            [b' ', b'='] | [b',', _] if !quoted => chain = 0,
+            [b'+' | b'-' | b'*' | b'/' | b'%' | b'?' | b'!' | b'&' | b'|' | b'<' | b'>', _] if !quoted => chain += 1,
+            _ => {}
+        }
+        if chain > OPERATOR_LIMIT * 20 {
+            return Err(Severity::Fatal.because("an expression is longer than the limit"));
+        }
+    }
+    Ok(())
+}
+
+/// The parser reads past the end of an empty heredoc, so each becomes the empty string that it means.
+fn without_empty_heredocs(text: &str) -> String {
+    let mut lines: Vec<String> = text.split('\n').map(String::from).collect();
+    for index in 1..lines.len() {
+        if let Some((before, marker)) = lines[index - 1].rsplit_once("<<")
+            && !marker.is_empty()
+            && marker.trim_start_matches('-') == lines[index].trim()
+        {
+            (lines[index - 1], lines[index]) = (format!("{before}\"\""), String::new());
+        }
+    }
+    lines.join("\n")
+}
+
+/// Parses each file and compiles each pattern once, for all stacks.
+pub struct Loader {
+    root: PathBuf,
+    git_top: Option<PathBuf>,
+    files: Memo<PathBuf, Outcome<Arc<File>>>,
+    patterns: Memo<String, Option<Regex>>,
+}
+
+impl Loader {
+    pub fn new(root: &Path, git_top: Option<&Path>) -> Self {
+        let git_top = git_top.map(Path::to_owned);
+        Self { root: root.to_owned(), git_top, files: Memo::default(), patterns: Memo::default() }
+    }
+
+    fn label(&self, path: &Path) -> String {
+        path.strip_prefix(&self.root).unwrap_or(path).display().to_string()
+    }
+
+    fn text(&self, path: &Path) -> Outcome<String> {
+        let missing = || Severity::Invalid.because(format!("{} does not exist", self.label(path)));
+        fs::read_text(path, fs::CONFIG_LIMIT)?.ok_or_else(missing)
+    }
+
+    fn load(&self, path: &Path) -> Outcome<Arc<File>> {
+        self.files.get(path.to_owned(), || File::parse(path, self.label(path), &self.text(path)?).map(Arc::new))
+    }
+}

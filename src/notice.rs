@@ -1,0 +1,46 @@
+//! How work in progress speaks to whoever is watching. The library itself never prints.
+
+use std::fmt::Display;
+use std::sync::OnceLock;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Warning,
+    Note,
+    Debug,
+}
+
+pub trait Observer: Send + Sync {
+    fn say(&self, level: Level, message: &dyn Display);
+    /// Reports that `done` of `total` stacks are finished.
+    fn progress(&self, done: usize, total: usize);
+}
+
+static OBSERVER: OnceLock<Box<dyn Observer>> = OnceLock::new();
+
+pub fn observe(observer: impl Observer + 'static) {
+    OBSERVER.get_or_init(|| Box::new(observer));
+}
+
+pub fn say(level: Level, message: impl Display) {
+    if let Some(observer) = OBSERVER.get() {
+        observer.say(level, &message);
+    }
+}
+
+pub fn progress(done: usize, total: usize) {
+    if let Some(observer) = OBSERVER.get() {
+        observer.progress(done, total);
+    }
+}
+
+macro_rules! warning {
+    ($($format:tt)*) => { $crate::notice::say($crate::notice::Level::Warning, format_args!($($format)*)) };
+}
+macro_rules! note {
+    ($($format:tt)*) => { $crate::notice::say($crate::notice::Level::Note, format_args!($($format)*)) };
+}
+macro_rules! debug {
+    ($($format:tt)*) => { $crate::notice::say($crate::notice::Level::Debug, format_args!($($format)*)) };
+}
+pub(crate) use {debug, note, warning};

@@ -1,0 +1,163 @@
+//! `merge`: resolve a git conflict on an encrypted file, a forked plaintext, or one on top of the other.
+//!
+//! The whole result is worked out before anything is written.
+
+use super::{Entry, Job, Report};
+use crate::error::{Result, error};
+use crate::fs;
+use crate::notice::{note, warning};
+use crate::state::Verdict;
+use crate::state::merge::{self, Merged, Takes};
+use crate::store::{Door, Found, Intent, LEDGER_FILE, Recording, Refresh, Repo, Slot, Version};
+
+pub fn merge(job: &Job<'_>, takes: &Takes) -> Result<Report> {
+    merge_ledger(job.repo)?;
+    let report = job.each_stack(|stack| {
+        let mut workspaces = job.workspaces(stack, false)?;
+        workspaces
+            .retain(|name| stack.tier() == Some(0) || job.slot(stack, name).sealed().file().is_some_and(fs::present));
+        Ok(job.each_of(stack, &workspaces, |slot, entry| merge_slot(slot, entry, takes)))
+    });
+    Ok(job.committing(report, "merge encrypted state"))
+}
+
+fn merge_ledger(repo: &Repo) -> Result<()> {
+    let Some(git) = &repo.git else { return Ok(()) };
+    let stages = git.stages(&repo.ledger.path)?;
+    if stages[1].is_none() || stages[2].is_none() {
+        return Ok(());
+    }
+    let [base, ours, theirs] = stages.map(|blob| blob.map(|blob| fs::decode(repo.blob(&blob)?)).transpose());
+    let _lock = repo.lock(&repo.ledger.path)?;
+    repo.ledger.resolve([base?, ours?, theirs?], repo.options.dry_run)?;
+    note!("merged {LEDGER_FILE}");
+    if repo.options.dry_run { Ok(()) } else { git.stage(std::slice::from_ref(&repo.ledger.path)) }
+}
+
+fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, takes: &Takes) -> Result<()> {
+    let (repo, sealed) = (slot.repo, slot.sealed());
+    let mut door = Door::open(slot)?;
+    let file = sealed.file().unwrap_or(&repo.root).to_owned();
+    let git = repo.git_of(&file);
+    let stages = git.map(|git| git.stages(&file)).transpose()?.unwrap_or_default();
+    let conflict = match stages {
+        [base, Some(ours), Some(theirs)] => {
+            let base = base.and_then(|blob| repo.version_of_blob(&blob, "the merge base".into()).ok());
+            Some((
+                base,
+                repo.version_of_blob(&ours, "our side".into())?,
+                repo.version_of_blob(&theirs, "their side".into())?,
+            ))
+        }
+        _ => None,
+    };
+    let stored = match &conflict {
+        Some((base, ours, theirs)) => Some(combine(slot, ours, theirs, base.clone(), takes)?),
+        None => {
+            let again = format!("if git no longer has both sides, run {}", slot.command("history", ""));
+            let found = door
+                .read(&sealed)
+                .map_err(|error| if error.message.contains("conflict") { error.hint(again) } else { error })?;
+            found.incoming()?.cloned()
+        }
+    };
+    let Some(stored) = stored else {
+        entry.outcome = "new";
+        return Ok(());
+    };
+    let plaintext = door.read(&slot.plain())?.current().cloned();
+    let working = plaintext.clone().or_else(|| {
+        slot.unheeded_base(&stored).filter(|(verdict, _)| *verdict == Verdict::Forked).map(|(_, base)| base)
+    });
+    let merged =
+        working.as_ref().map_or_else(|| Ok(stored.clone()), |working| combine(slot, working, &stored, None, takes))?;
+
+    let mut intent = Intent {
+        recording: if slot.stack.tier() == Some(0) { Recording::Enter } else { Recording::Leave },
+        ..Intent::default()
+    };
+    if let Some((_, ours, theirs)) = &conflict {
+        // The side with the newer data key stands in for the file, so that a merge never undoes a rekey.
+        let mut sides = [ours, theirs];
+        sides.sort_by_key(|side| {
+            std::cmp::Reverse(side.sealed.as_ref().and_then(|sealed| Some(sealed.record.as_ref()?.key_created)))
+        });
+        door.set_conflict_aside(&sealed, &sides)?;
+        intent.refresh = Refresh::Always;
+    }
+    let mut receipt = door.write(&sealed, &merged, intent)?;
+    if !matches!(door.read(&slot.plain())?, Found::Nothing) {
+        receipt.wrote |= door.write(&slot.plain(), &receipt.stored, Intent::default())?.wrote;
+    }
+    entry.conclude(&receipt, "merged");
+    if let Some(git) = git.filter(|_| conflict.is_some() && !repo.options.dry_run) {
+        git.stage(&[file])?;
+        entry.remark("staged; finish with `git commit` or `git rebase --continue`".into());
+    }
+    Ok(())
+}
+
+/// The version that holds the work of both: the newer one, or else their merge.
+fn combine(slot: &Slot<'_>, ours: &Version, theirs: &Version, base: Option<Version>, takes: &Takes) -> Result<Version> {
+    for (newer, older) in [(ours, theirs), (theirs, ours)] {
+        // Without a known descent, a higher serial and no missing resource may still hide a changed one.
+        let descends = older.is_placeholder() || descends(slot, newer, older);
+        if descends || newer.same_as(older) && (!newer.rounded || older.rounded) {
+            let mut newer = newer.clone();
+            if descends {
+                newer.state.adopt(older)
+            } else {
+                newer.state.descent.inherit(&older.descent.ancestors)
+            }
+            return Ok(newer);
+        }
+    }
+    let base = base.filter(|base| base.lineage == ours.lineage).or_else(|| common_ancestor(slot, ours, theirs));
+    if base.is_none() && ours.lineage == theirs.lineage {
+        warning!("{}: no common ancestor is at hand, so an instance that one side lacks is kept", slot.stack.path);
+    }
+    match merge::merge(base.as_ref().map(|base| &base.state), ours, theirs, takes) {
+        Ok(Merged::Clean(state)) => Ok(Version::new(state, "the merged state")),
+        Ok(Merged::Conflicts(addresses)) => {
+            let takes: Vec<_> = addresses
+                .iter()
+                .take(3)
+                .map(|address| format!("--take {}", shell_words::quote(&format!("{address}=ours"))))
+                .collect();
+            let choice = format!("ours is {}, theirs is {}", ours.label, theirs.label);
+            Err(error!("both sides changed {}", addresses.join(", ")).refused("forked").hint(format!(
+                "settle each as ours or theirs, as in {}; {choice}",
+                slot.command("merge", &takes.join(" "))
+            )))
+        }
+        Err(error) => {
+            Err(error.or_hint("keep one side with `--accept` on `encrypt` or `decrypt`, and import what it lacks"))
+        }
+    }
+}
+
+fn descends(slot: &Slot<'_>, newer: &Version, older: &Version) -> bool {
+    newer.lineage == older.lineage
+        && (newer.descent.ancestors.contains(&older.mark()) || slot.history_has(newer, older))
+}
+
+/// The newest version at hand that both are known to descend from.
+fn common_ancestor(slot: &Slot<'_>, ours: &Version, theirs: &Version) -> Option<Version> {
+    let shared = |candidate: &Version| descends(slot, ours, candidate) && descends(slot, theirs, candidate);
+    let best = ours.descent.ancestors.iter().find(|mark| theirs.descent.ancestors.contains(mark));
+    let (moments, _) = slot.timeline(false).ok()?;
+    let candidates = slot
+        .base_version(&slot.plaintext_path())
+        .into_iter()
+        .chain(moments.iter().take(200).filter_map(|moment| slot.load(moment).ok()));
+    let mut found: Option<Version> = None;
+    for candidate in candidates {
+        if Some(&candidate.mark()) == best {
+            return Some(candidate);
+        }
+        if found.as_ref().is_none_or(|found| found.serial < candidate.serial) && shared(&candidate) {
+            found = Some(candidate);
+        }
+    }
+    found
+}

@@ -1,0 +1,156 @@
+//! The table of displaced rows beside each state table, and the trigger that fills it for any writer.
+//!
+//! It belongs to the state table's owner and starts with no grants, so it shows nothing that the table hides.
+
+use sha2::{Digest, Sha256};
+use tokio_postgres::error::SqlState;
+
+use super::schema::NAME_LIMIT;
+use super::{Catalog, Server, Table, literal};
+use crate::error::{Result, error};
+
+const FORMAT: &str = "tgstate history, format 1";
+/// How many versions stay, for each workspace and lineage.
+const VERSIONS: usize = 50;
+
+/// A row that was replaced or deleted.
+pub struct Displaced {
+    pub id: i64,
+    pub time: i64,
+    pub by: String,
+}
+
+/// Keeps the rows of `source`, which has the columns `name` and `data`, and drops the oldest of their lineage.
+fn keep_sql(history: &str, source: &str, prune: bool) -> String {
+    let kept = format!(
+        r#"WITH kept AS (SELECT name, data, coalesce(substring(left(data, 4096) FROM '"lineage": *"([^"]*)"'), '') AS lineage FROM {source})"#
+    );
+    let pruned = format!(
+        ", pruned AS (DELETE FROM {history} WHERE id IN (SELECT stale.id FROM kept, LATERAL (SELECT h.id FROM {history} h \
+         WHERE h.name = kept.name AND h.lineage = kept.lineage ORDER BY h.id DESC OFFSET {}) stale))",
+        VERSIONS - 1
+    );
+    format!("{kept}{} INSERT INTO {history} (name, data, lineage) SELECT * FROM kept", if prune { &pruned } else { "" })
+}
+
+/// Hands an object to the owner of the state table, where the role may, and takes back what default privileges gave.
+fn hand_over(table: &Table, kind: &str, object: &str) -> String {
+    let (catalog, acl, owner, cast) = match kind {
+        "TABLE" => ("pg_class", "relacl", "relowner", "regclass"),
+        _ => ("pg_proc", "proacl", "proowner", "regprocedure"),
+    };
+    let id = format!("{}::{cast}", literal(object));
+    let (object, states) = (literal(&format!("{kind} {object}")), literal(&table.sql()));
+    let body = format!(
+        "DECLARE who text; BEGIN \
+            EXECUTE 'REVOKE ALL ON ' || {object} || ' FROM PUBLIC'; \
+            FOR who IN SELECT DISTINCT a.grantee::regrole::text FROM {catalog} c, aclexplode(c.{acl}) a \
+                WHERE c.oid = {id} AND a.grantee NOT IN (0, c.{owner}) \
+            LOOP EXECUTE 'REVOKE ALL ON ' || {object} || ' FROM ' || who; END LOOP; \
+            BEGIN EXECUTE 'ALTER ' || {object} || ' OWNER TO ' || (SELECT relowner::regrole::text FROM pg_class WHERE oid = {states}::regclass); \
+            EXCEPTION WHEN insufficient_privilege THEN NULL; END; END"
+    );
+    format!("DO {}", literal(&body))
+}
+
+impl Table {
+    pub fn history(&self) -> Table {
+        const SUFFIX: &str = "_tgstate_history";
+        let mut stem = self.name.clone();
+        if stem.len() + SUFFIX.len() > NAME_LIMIT {
+            let digest = Sha256::digest(&stem);
+            stem.truncate(stem.floor_char_boundary(NAME_LIMIT - SUFFIX.len() - 8));
+            stem.extend(digest[..4].iter().map(|byte| format!("{byte:02x}")));
+        }
+        Table { schema: self.schema.clone(), name: stem + SUFFIX }
+    }
+
+    fn history_definition(&self) -> String {
+        let history = self.history().sql();
+        format!(
+            "CREATE TABLE IF NOT EXISTS {history} (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text, data text, \
+                lineage text NOT NULL, replaced_at timestamptz NOT NULL DEFAULT clock_timestamp(), \
+                replaced_by text NOT NULL DEFAULT session_user); \
+             COMMENT ON TABLE {history} IS '{FORMAT}'; {}",
+            hand_over(self, "TABLE", &history)
+        )
+    }
+}
+
+impl Server {
+    /// The statement that keeps the row named `$1`, if this role can run it. Creates the history table if it may.
+    pub(super) fn keeper(&self, table: &Table, catalog: &Catalog) -> Result<Option<String>> {
+        if !catalog.history {
+            return match self.define(&table.history_definition())? {
+                Ok(()) => self.keeper(table, &Catalog { history: true, ..self.catalog(table)? }),
+                Err(fault) if fault.is(&[SqlState::INSUFFICIENT_PRIVILEGE]) => Ok(None),
+                Err(fault) => Err(self.explain_on(table, fault)),
+            };
+        }
+        // The setting tells the trigger that this row is kept already.
+        let source = format!("{} WHERE name = $1 AND set_config('tgstate.kept', 'on', true) = 'on'", table.sql());
+        Ok(catalog.may_keep.then(|| keep_sql(&table.history().sql(), &source, catalog.may_prune)))
+    }
+
+    /// Installs the trigger. It runs as its owner and swallows its own failures, so it can fail no write.
+    pub fn enable_history(&self, table: &Table, catalog: &Catalog) -> Result<()> {
+        let (states, history) = (table.sql(), table.history().sql());
+        let body = format!(
+            "BEGIN \
+                IF TG_OP = 'TRUNCATE' THEN {}; \
+                ELSIF current_setting('tgstate.kept', true) IS DISTINCT FROM 'on' AND (TG_OP = 'DELETE' OR OLD.data IS DISTINCT FROM NEW.data) \
+                THEN {}; END IF; RETURN NULL; \
+             EXCEPTION WHEN OTHERS OR query_canceled THEN \
+                RAISE WARNING 'tgstate could not keep the old state (SQLSTATE %)', SQLSTATE; RETURN NULL; END",
+            keep_sql(&history, &states, true),
+            keep_sql(&history, "(SELECT OLD.name, OLD.data) displaced", true),
+        );
+        let definition = if catalog.history { String::new() } else { table.history_definition() };
+        let sql = format!(
+            "{definition}; {}; \
+             CREATE FUNCTION {history}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER \
+                SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS {}; \
+             CREATE TRIGGER tgstate_history AFTER UPDATE OR DELETE ON {states} FOR EACH ROW EXECUTE FUNCTION {history}(); \
+             CREATE TRIGGER tgstate_history_truncate BEFORE TRUNCATE ON {states} EXECUTE FUNCTION {history}(); {}",
+            drop_trigger(table),
+            literal(&body),
+            hand_over(table, "FUNCTION", &format!("{history}()")),
+        );
+        self.define(&sql)?.map_err(|fault| self.explain_on(table, fault))
+    }
+
+    /// Removes the trigger. What it has kept stays.
+    pub fn disable_history(&self, table: &Table) -> Result<()> {
+        self.define(&drop_trigger(table))?.map_err(|fault| self.explain_on(table, fault))
+    }
+
+    /// A workspace's displaced rows, newest first.
+    pub fn displaced(&self, table: &Table, name: &str) -> Result<Vec<Displaced>> {
+        let history = table.history();
+        let sql = format!(
+            "SELECT id, extract(epoch FROM replaced_at)::bigint, replaced_by, obj_description(tableoid, 'pg_class') \
+             FROM {} WHERE name = $1 ORDER BY id DESC",
+            history.sql()
+        );
+        let rows = self.select(&history, &sql, &[name])?;
+        if rows
+            .first()
+            .and_then(|row| row.get::<_, Option<&str>>(3))
+            .is_some_and(|text| text.starts_with("tgstate") && text != FORMAT)
+        {
+            return Err(error!("{history} has a newer format than this tgstate reads").hint("upgrade tgstate"));
+        }
+        Ok(rows.iter().map(|row| Displaced { id: row.get(0), time: row.get(1), by: row.get(2) }).collect())
+    }
+
+    pub fn read_displaced(&self, table: &Table, id: i64) -> Result<String> {
+        let history = table.history();
+        let sql = format!("SELECT coalesce(data, '') FROM {} WHERE id = $1::bigint", history.sql());
+        let row = self.select(&history, &sql, &[&id.to_string()])?.pop();
+        row.map(|row| row.get(0)).ok_or_else(|| error!("{history} no longer has version {id}"))
+    }
+}
+
+fn drop_trigger(table: &Table) -> String {
+    format!("DROP FUNCTION IF EXISTS {}() CASCADE", table.history().sql())
+}

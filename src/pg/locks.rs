@@ -1,0 +1,118 @@
+//! The engines' advisory locks: which keys guard a row, and who really holds them.
+
+use std::fmt;
+
+use tokio_postgres::Row;
+use tokio_postgres::error::SqlState;
+
+use super::connection::Fault;
+use super::{Server, Table};
+use crate::error::{Error, Result, error};
+
+/// Each advisory lock held in this database, as its key and its holder's pid.
+pub(super) const HELD: &str = "SELECT (classid::bigint << 32) | objid::bigint, pid FROM pg_locks \
+    WHERE locktype = 'advisory' AND granted AND objsubid = 1 \
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+
+/// What Terraform and OpenTofu before 1.10 hold, for any stack, until a workspace has a row.
+const SHARED_CREATION_KEY: i64 = -1;
+
+pub struct Holder {
+    pub key: i64,
+    pub pid: i32,
+    who: String,
+}
+
+impl Holder {
+    /// Whether the lock may belong to another stack's first apply.
+    pub fn is_database_wide(&self) -> bool {
+        self.key == SHARED_CREATION_KEY
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lock = match self.key {
+            SHARED_CREATION_KEY => "the creation lock, which a first apply of any stack in the database takes",
+            ..0 => "the table's creation lock",
+            _ => "the row lock",
+        };
+        write!(f, "{}, holding {lock}", self.who)
+    }
+}
+
+impl Table {
+    /// What later OpenTofu holds until a workspace has a row: minus the FNV-1 hash of the names.
+    fn creation_key(&self) -> i64 {
+        let bytes = self.schema.bytes().chain([0]).chain(self.name.bytes());
+        -i64::from(bytes.fold(0x811c_9dc5_u32, |hash, byte| hash.wrapping_mul(0x0100_0193) ^ u32::from(byte)))
+    }
+
+    /// Those of the rows of [`HELD`] that stand in the way of a write, the most particular first.
+    pub(super) fn blockers(&self, id: Option<i64>, held: &[Row]) -> Vec<(i64, i32)> {
+        let keys = id.into_iter().chain([self.creation_key(), SHARED_CREATION_KEY]);
+        let held = held.iter().map(|row| (row.get(0), row.get::<_, Option<i32>>(1).unwrap_or_default()));
+        keys.flat_map(|key| held.clone().filter(move |(held, _)| *held == key)).collect()
+    }
+}
+
+impl Server {
+    /// Everyone who holds a lock that would stop a write to this row.
+    pub fn holders(&self, table: &Table, name: &str) -> Result<Vec<Holder>> {
+        let held = self.query(HELD, &[])?;
+        if held.is_empty() {
+            return Ok(Vec::new());
+        }
+        let id = self.select(table, &format!("SELECT id::bigint FROM {} WHERE name = $1", table.sql()), &[name])?;
+        table
+            .blockers(id.first().map(|row| row.get(0)), &held)
+            .into_iter()
+            .map(|blocker| self.holder(blocker))
+            .collect()
+    }
+
+    pub(super) fn holder(&self, (key, pid): (i64, i32)) -> Result<Holder> {
+        Ok(Holder { key, pid, who: self.describe(pid)? })
+    }
+
+    fn describe(&self, pid: i32) -> Result<String> {
+        // Without pg_read_all_stats, only the user of another role's session shows.
+        let sql = "SELECT concat_ws(', ', 'user ' || usename, nullif(application_name, ''), 'from ' || host(client_addr), \
+            'since ' || to_char(backend_start AT TIME ZONE 'UTC', 'YYYY-MM-DD\"T\"HH24:MI:SS\"Z\"')) \
+            FROM pg_stat_activity WHERE pid = $1::int";
+        let details = self.query(sql, &[&pid.to_string()])?.pop().map(|row| format!(" ({})", row.get::<_, &str>(0)));
+        Ok(format!("pid {pid}{}", details.unwrap_or_default()))
+    }
+
+    /// Words the failure of a statement on a table, naming the holder if it waited for one in vain.
+    pub(super) fn explain_on(&self, table: &Table, fault: Fault) -> Error {
+        if !fault.is(&[SqlState::LOCK_NOT_AVAILABLE, SqlState::T_R_DEADLOCK_DETECTED]) {
+            return self.explain(fault);
+        }
+        let sql = "SELECT pid FROM pg_locks WHERE relation = to_regclass($1) AND granted AND pid <> pg_backend_pid()";
+        let pid = self.query(sql, &[&table.sql()]).ok().and_then(|rows| rows.first()?.get::<_, Option<i32>>(0));
+        let holder = pid.and_then(|pid| self.describe(pid).ok()).unwrap_or_else(|| "another session".into());
+        Error::locked(format_args!("the table {table}"), format_args!("{holder}, in an open transaction"))
+    }
+
+    /// Ends a holder's session, which is the only way to free its lock, unless it has let go meanwhile.
+    pub fn terminate(&self, holder: &Holder) -> Result<()> {
+        let sql = format!(
+            "SELECT pg_terminate_backend(pid) FROM ({HELD}) held (key, pid) WHERE key = $1::bigint AND pid = $2::int"
+        );
+        match self.try_query(&sql, &[&holder.key.to_string(), &holder.pid.to_string()])? {
+            Err(fault) if fault.is(&[SqlState::INSUFFICIENT_PRIVILEGE]) => {
+                Err(error!("this role may not end the session of pid {}", holder.pid)
+                    .hint("it needs pg_signal_backend, or a superuser must run `SELECT pg_terminate_backend(PID)`"))
+            }
+            ended => ended.map(drop).map_err(|fault| self.explain(fault)),
+        }
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn the_creation_key_is_opentofus() {
+    let key = |schema: &str| Table { schema: schema.into(), name: "states".into() }.creation_key();
+    assert_eq!([key("terraform_remote_state"), key("prod")], [-3_797_183_428, -3_441_187_796]);
+}

@@ -1,0 +1,130 @@
+//! `.sops.yaml`. A rule that cannot be honoured in full is an error, never a file with fewer recipients.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::keys::age_recipient;
+use super::{Recipient, Recipients};
+use crate::error::{Context, Result, error};
+use crate::vault::TransitKey;
+use crate::{fs, yaml};
+
+pub const FILE: &str = ".sops.yaml";
+
+const FOREIGN: [&str; 7] = ["pgp", "kms", "gcp_kms", "azure_keyvault", "azure_kv", "hckms", "huaweicloud_kms"];
+
+#[derive(Default, Deserialize)]
+pub struct Rules {
+    #[serde(skip)]
+    path: PathBuf,
+    creation_rules: Option<Vec<Rule>>,
+}
+
+#[derive(Deserialize)]
+struct Rule {
+    path_regex: Option<String>,
+    key_groups: Option<Vec<Group>>,
+    shamir_threshold: Option<usize>,
+    #[serde(flatten)]
+    flat: Group,
+    #[serde(skip)]
+    pattern: OnceLock<Result<Regex>>,
+    #[serde(skip)]
+    recipients: OnceLock<Result<Recipients>>,
+}
+
+#[derive(Deserialize)]
+struct Group {
+    merge: Option<Vec<Group>>,
+    #[serde(flatten)]
+    fields: BTreeMap<String, Value>,
+}
+
+impl Rules {
+    pub fn load(path: &Path) -> Result<Self> {
+        let rules =
+            yaml::parse::<Option<Self>>(&fs::read_required(path)?).map_err(|error| error.within(path.display()))?;
+        Ok(Self { path: path.to_owned(), ..rules.unwrap_or_default() })
+    }
+
+    /// The recipients of the first rule that matches any of a file's names.
+    pub fn recipients(&self, files: &[&Path]) -> Result<Recipients> {
+        let names: Vec<_> = files
+            .iter()
+            .map(|file| file.strip_prefix(fs::parent(&self.path)).unwrap_or(file).to_string_lossy())
+            .collect();
+        for rule in self.creation_rules.iter().flatten() {
+            let compile = || {
+                Regex::new(rule.path_regex.as_deref().unwrap_or_default()).context(format_args!("{FILE}: path_regex"))
+            };
+            let pattern = rule.pattern.get_or_init(compile).as_ref().map_err(Clone::clone)?;
+            if names.iter().any(|name| pattern.is_match(name)) {
+                return rule.recipients.get_or_init(|| rule.read().map_err(|error| error.within(FILE))).clone();
+            }
+        }
+        Err(error!("no rule in {FILE} matches {}", names.join(" or "))
+            .hint(format!("add a creation rule to {}", self.path.display())))
+    }
+}
+
+impl Rule {
+    fn read(&self) -> Result<Recipients> {
+        let groups =
+            self.key_groups.as_deref().filter(|groups| !groups.is_empty()).unwrap_or(std::slice::from_ref(&self.flat));
+        let groups = groups.iter().map(Group::read).collect::<Result<Vec<_>>>()?;
+        if groups.iter().any(Vec::is_empty) {
+            return Err(error!(
+                "the matching rule, or one of its key groups, names no age recipient and no Transit key"
+            ));
+        }
+        let threshold = self.shamir_threshold.filter(|count| *count > 0 && groups.len() > 1).unwrap_or(groups.len());
+        if groups.len() > 1 && !(2..=groups.len()).contains(&threshold) || groups.len() > 255 {
+            return Err(error!("shamir_threshold must be from 2 to the number of key groups"));
+        }
+        Ok(Recipients::new(groups, threshold))
+    }
+}
+
+impl Group {
+    /// A field that is a list, or a string with commas.
+    fn list(&self, field: &str) -> Vec<String> {
+        let items = match self.fields.get(field) {
+            Some(Value::Array(items)) => &items[..],
+            Some(Value::Null) | None => &[],
+            Some(single) => std::slice::from_ref(single),
+        };
+        let text = items
+            .iter()
+            .map(|item| item.as_str().map_or_else(|| item.to_string(), String::from))
+            .collect::<Vec<_>>()
+            .join(",");
+        text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
+    }
+
+    fn read(&self) -> Result<Vec<Recipient>> {
+        if let Some(kind) = FOREIGN.into_iter().find(|kind| !self.list(kind).is_empty()) {
+            return Err(error!("the matching rule has a {kind} key, which tgstate cannot encrypt to")
+                .hint("give state files a rule of their own, with age recipients and Vault Transit keys only"));
+        }
+        let mut recipients = self.merge.iter().flatten().map(Self::read).collect::<Result<Vec<_>>>()?.concat();
+        for text in self.list("age") {
+            // An SSH key's comment would swallow a recipient that follows it without a comma.
+            if text.contains('\n') || text.contains(" age1") || text.contains(" ssh-") {
+                return Err(error!("age recipients must be separated by commas"));
+            }
+            age_recipient(&text)?;
+            recipients.push(Recipient::Age(text));
+        }
+        for uri in [self.list("hc_vault"), self.list("hc_vault_transit_uri")].concat() {
+            let (address, path) =
+                uri.split_once("/v1/").ok_or_else(|| error!("`{uri}` is not ADDRESS/v1/ENGINE/keys/NAME"))?;
+            recipients.push(Recipient::Transit(TransitKey::parse(path)?, Some(address.into())));
+        }
+        Ok(recipients)
+    }
+}

@@ -1,0 +1,155 @@
+//! Tells which folders are stacks. A folder is looked at alone wherever that settles it.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use globset::{GlobBuilder, GlobSet};
+
+use super::{STATE_FILE, WORKSPACE_DIR};
+use crate::error::{Context, Result};
+use crate::fs;
+use crate::git::Ignore;
+use crate::hcl::{self, CONFIG_NAMES, Loader};
+
+pub struct Finder {
+    pub(super) root: PathBuf,
+    pub(super) loader: Loader,
+    exclude: GlobSet,
+    ignore: Arc<Ignore>,
+    /// A folder with one of these entries is another project.
+    boundaries: [&'static str; 2],
+    candidates: OnceLock<Result<Vec<Folder>>>,
+    included: OnceLock<HashSet<PathBuf>>,
+    called: OnceLock<HashSet<PathBuf>>,
+}
+
+/// What the names in a folder say about it.
+#[derive(Clone)]
+pub(super) struct Folder {
+    pub dir: PathBuf,
+    pub config: Option<PathBuf>,
+    pub module_files: Vec<PathBuf>,
+    has_state: bool,
+}
+
+impl Folder {
+    fn of(dir: &Path, entries: &[PathBuf]) -> Self {
+        let is_state = |name: &str| name == WORKSPACE_DIR || name.trim_end_matches(".enc") == STATE_FILE;
+        Self {
+            dir: dir.to_owned(),
+            config: entries.iter().find(|entry| CONFIG_NAMES.contains(&fs::name(entry))).cloned(),
+            module_files: entries.iter().filter(|entry| hcl::is_module_file(fs::name(entry))).cloned().collect(),
+            has_state: entries.iter().any(|entry| is_state(fs::name(entry))),
+        }
+    }
+
+    pub fn read(dir: &Path) -> Result<Self> {
+        Ok(Self::of(dir, &fs::list(dir)?))
+    }
+}
+
+pub(super) fn globs<S: AsRef<str>>(patterns: &[S]) -> Result<GlobSet> {
+    let glob = |pattern: &S| GlobBuilder::new(pattern.as_ref().trim_end_matches('/')).literal_separator(true).build();
+    patterns.iter().map(glob).collect::<Result<Vec<_>, _>>().and_then(GlobSet::new).context("invalid pattern")
+}
+
+impl Finder {
+    pub fn new(
+        root: &Path,
+        loader: Loader,
+        exclude: &[String],
+        ignore: Arc<Ignore>,
+        settings: &'static str,
+    ) -> Result<Self> {
+        let (candidates, included, called) = Default::default();
+        let boundaries = [".git", settings];
+        Ok(Self {
+            root: root.to_owned(),
+            loader,
+            exclude: globs(exclude)?,
+            ignore,
+            boundaries,
+            candidates,
+            included,
+            called,
+        })
+    }
+
+    pub fn is_excluded(&self, dir: &Path) -> bool {
+        dir.strip_prefix(&self.root).is_ok_and(|path| path.ancestors().any(|path| self.exclude.is_match(path)))
+    }
+
+    /// Visits each folder of the project with its entries, but no hidden or ignored one, and none below one
+    /// for which `visit` returns `false`.
+    pub fn walk(&self, dir: &Path, visit: &mut impl FnMut(&Path, &[PathBuf]) -> bool) -> Result<()> {
+        let (mut entries, mut below) = (Vec::new(), Vec::new());
+        let unreadable = format_args!("cannot list {}", dir.display());
+        for entry in std::fs::read_dir(dir).context(unreadable)? {
+            let entry = entry.context(unreadable)?;
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) { &mut below } else { &mut entries }
+                .push(entry.path());
+        }
+        entries.extend(below.iter().cloned());
+        if dir != self.root && entries.iter().any(|entry| self.boundaries.contains(&fs::name(entry))) {
+            return Ok(());
+        }
+        entries.sort();
+        if !visit(dir, &entries) {
+            return Ok(());
+        }
+        below.retain(|dir| !fs::name(dir).starts_with('.') && self.ignore.own_rule(dir, true).is_none());
+        below.iter().try_for_each(|dir| self.walk(dir, visit))
+    }
+
+    /// Every folder that holds HCL, sorted.
+    pub(super) fn candidates(&self) -> Result<&[Folder]> {
+        let find = || {
+            let mut folders = Vec::new();
+            self.walk(&self.root, &mut |dir, entries| {
+                folders.push(Folder::of(dir, entries));
+                true
+            })?;
+            folders.retain(|folder| folder.config.is_some() || !folder.module_files.is_empty());
+            folders.sort_by(|a, b| a.dir.as_os_str().cmp(b.dir.as_os_str()));
+            Ok(folders)
+        };
+        self.candidates.get_or_init(find).as_deref().map_err(Clone::clone)
+    }
+
+    /// What cannot be read counts as a stack, so that its error is reported.
+    pub(super) fn is_stack(&self, folder: &Folder) -> bool {
+        if self.is_excluded(&folder.dir) {
+            return false;
+        }
+        let Some(config) = &folder.config else {
+            let declares_backend = || !matches!(self.module_backend(&folder.module_files), Ok(None));
+            return !folder.module_files.is_empty()
+                && (folder.has_state || declares_backend() && !self.called().contains(&folder.dir));
+        };
+        let has_block = |name| self.loader.has_block(config, name);
+        let runnable = !folder.module_files.is_empty() || has_block("terraform") == Ok(true);
+        has_block("include") == Ok(true) || (runnable || folder.dir != self.root) && !self.included().contains(config)
+    }
+
+    fn configs(&self) -> impl Iterator<Item = (&Folder, &PathBuf)> {
+        self.candidates().unwrap_or_default().iter().filter_map(|folder| Some((folder, folder.config.as_ref()?)))
+    }
+
+    /// The files that some configuration includes.
+    fn included(&self) -> &HashSet<PathBuf> {
+        let includes = |(_, config): (_, &PathBuf)| self.loader.includes(config).unwrap_or_default();
+        self.included.get_or_init(|| self.configs().flat_map(includes).collect())
+    }
+
+    /// The folders that are some stack's source, or some module's child.
+    fn called(&self) -> &HashSet<PathBuf> {
+        self.called.get_or_init(|| {
+            let source = |(folder, config): (&Folder, &PathBuf)| {
+                super::locate::local_source(&folder.dir, &self.loader.render(config).ok()?).ok()?
+            };
+            let files = self.candidates().unwrap_or_default().iter().flat_map(|folder| &folder.module_files);
+            self.configs().filter_map(source).chain(files.flat_map(|file| self.loader.module_sources(file))).collect()
+        })
+    }
+}

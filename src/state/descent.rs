@@ -1,0 +1,147 @@
+//! Which version came from which. A higher serial proves nothing, so versions carry their ancestors.
+
+use std::fmt;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::State;
+use crate::json::{self, Kind, Reader};
+
+/// How many ancestors a version remembers.
+const ANCESTORS: usize = 64;
+
+/// A digest of a state's content that layout, escapes, `terraform_version` and rounding by sops leave alone.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Id([u8; 12]);
+
+impl Id {
+    pub(super) fn of(text: &str) -> Self {
+        let (mut hash, mut pending) = (Sha256::new(), String::with_capacity(1 << 15));
+        let mut reader = Reader::new(text);
+        while let Ok(Some(token)) = reader.next() {
+            match token.kind {
+                Kind::Key if reader.depth() == 1 && token.inner() == "terraform_version" => {
+                    let _ = reader.expect().and_then(|first| reader.rest_of(first));
+                    continue;
+                }
+                Kind::Key | Kind::String if token.escaped => {
+                    pending.push('"');
+                    json::unescape_into(&mut pending, token.inner());
+                    pending.push('"');
+                }
+                Kind::Number => pending.push_str(&json::rounded(token.raw).unwrap_or_default()),
+                _ => pending.push_str(token.raw),
+            }
+            pending.push('\0');
+            if pending.len() > 1 << 14 {
+                hash.update(&pending);
+                pending.clear();
+            }
+        }
+        let digest = hash.chain_update(pending).finalize();
+        Self(std::array::from_fn(|index| digest[index]))
+    }
+}
+
+/// Twelve hex digits: enough to name a version among those of one stack.
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0[..6].iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl From<Id> for String {
+    fn from(id: Id) -> Self {
+        URL_SAFE_NO_PAD.encode(id.0)
+    }
+}
+
+impl TryFrom<String> for Id {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        URL_SAFE_NO_PAD.decode(text).ok().and_then(|bytes| bytes.try_into().ok()).map(Self).ok_or("not a version id")
+    }
+}
+
+/// A version's serial and id.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Mark(pub u64, pub Id);
+
+/// Whether other versions would know of this one.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Standing {
+    /// Nothing is known of where it came from.
+    #[default]
+    Loose,
+    /// It has been stored encrypted, so the record of any descendant lists it.
+    Stored,
+    /// A plaintext that has changed since its base, so no stored version descends from it.
+    Edited,
+}
+
+#[derive(Clone, Default)]
+pub struct Descent {
+    /// Newest first.
+    pub ancestors: Vec<Mark>,
+    pub standing: Standing,
+}
+
+impl Descent {
+    pub fn adopt(&mut self, parent: Mark, its_ancestors: &[Mark]) {
+        self.ancestors.push(parent);
+        self.inherit(its_ancestors);
+    }
+
+    /// Adds ancestors, and forgets the oldest.
+    pub fn inherit(&mut self, ancestors: &[Mark]) {
+        self.ancestors.extend(ancestors);
+        self.ancestors.sort_unstable_by(|a, b| b.cmp(a));
+        self.ancestors.dedup();
+        self.ancestors.truncate(ANCESTORS);
+    }
+
+    /// Whether the ancestors go back far enough to include any version of this serial.
+    pub fn reaches(&self, serial: u64) -> bool {
+        self.ancestors.iter().any(|mark| mark.0 <= serial)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relation {
+    Descendant,
+    Ancestor,
+    Diverged,
+    Unknown,
+}
+
+impl State {
+    pub fn adopt(&mut self, parent: &State) {
+        self.descent.adopt(parent.mark(), &parent.descent.ancestors);
+    }
+
+    fn descends_from(&self, other: &State) -> bool {
+        // The serial is compared first, since an id costs a pass over the text.
+        self.descent.ancestors.iter().any(|mark| mark.0 == other.serial && mark.1 == other.id())
+    }
+
+    /// What this version is to `other`, a different version of the same lineage.
+    pub fn relation_to(&self, other: &State) -> Relation {
+        let (low, high) = if self.serial <= other.serial { (self, other) } else { (other, self) };
+        if self.descends_from(other) {
+            return Relation::Descendant;
+        }
+        if other.descends_from(self) {
+            return Relation::Ancestor;
+        }
+        match (low.descent.standing, high.descent.standing) {
+            (Standing::Edited, Standing::Stored) => Relation::Diverged,
+            (Standing::Stored, _) if high.descent.reaches(low.serial) => Relation::Diverged,
+            _ => Relation::Unknown,
+        }
+    }
+}

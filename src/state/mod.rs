@@ -1,0 +1,144 @@
+//! A state's identity, and the pure functions that compare and combine states. No I/O.
+//!
+//! A [`State`] is valid JSON that an engine could have written, and its text is never altered.
+
+mod descent;
+pub mod diff;
+pub mod merge;
+mod parts;
+mod verdict;
+
+use std::sync::{Arc, OnceLock};
+
+pub use descent::{Descent, Id, Mark, Relation, Standing};
+pub use parts::Parts;
+pub use verdict::{Floor, Verdict, judge};
+
+use crate::error::{Result, error};
+use crate::json;
+
+#[derive(Clone)]
+pub struct State {
+    text: Arc<String>,
+    pub lineage: String,
+    pub serial: u64,
+    /// OpenTofu's own encryption hides all but the lineage and serial.
+    pub opaque: bool,
+    /// Stock sops has been over it, so its numbers may have lost digits.
+    pub rounded: bool,
+    pub descent: Descent,
+    id: OnceLock<Id>,
+}
+
+impl State {
+    pub fn parse(text: String) -> Result<Self> {
+        if text.is_empty() {
+            return Err(error!("the file is empty (zero bytes)").corrupt());
+        }
+        let root = json::members(&text)?;
+        let has = |key| json::get(&root, key).is_some();
+        let invalid = |why| Err(error!("not a Terraform or OpenTofu state: {why}").corrupt());
+        if has("sops") {
+            return invalid("it has a `sops` key, so it is already encrypted");
+        }
+        let opaque = has("encrypted_data") && has("encryption_version");
+        if !opaque && json::get(&root, "version").is_none_or(|version| version.parse::<u64>().is_err()) {
+            return invalid("it has no format `version`");
+        }
+        if !opaque && !["resources", "modules", "lineage"].into_iter().any(has) {
+            return invalid("it has neither resources nor a lineage");
+        }
+        if json::get(&root, "resources").is_some_and(|resources| !resources.starts_with(['[', 'n'])) {
+            return invalid("its `resources` is not a list");
+        }
+        let Some(serial) = json::get(&root, "serial").map_or(Some(0), |serial| serial.parse().ok()) else {
+            return invalid("its serial is not a whole number");
+        };
+        let lineage = json::get_string(&root, "lineage").unwrap_or_default().into_owned();
+        Ok(Self {
+            text: text.into(),
+            lineage,
+            serial,
+            opaque,
+            rounded: false,
+            descent: Descent::default(),
+            id: OnceLock::new(),
+        })
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn id(&self) -> Id {
+        *self.id.get_or_init(|| Id::of(&self.text))
+    }
+
+    /// Takes the id from a record that is known to describe this text, which saves a pass over it.
+    pub fn assume_id(&self, id: Id) {
+        self.id.get_or_init(|| id);
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(self.serial, self.id())
+    }
+
+    pub fn floor(&self) -> Floor {
+        Floor { lineage: self.lineage.clone(), serial: self.serial }
+    }
+
+    pub fn parts(&self) -> Parts<'_> {
+        Parts::of(&self.text)
+    }
+
+    pub fn has_resources_key(&self) -> bool {
+        json::members(&self.text).is_ok_and(|root| root.iter().any(|(key, _)| key == "resources" || key == "modules"))
+    }
+
+    /// Whether an engine wrote this only to claim a workspace. At a higher serial, an empty state was destroyed.
+    pub fn is_placeholder(&self) -> bool {
+        self.serial <= 1 && !self.opaque && self.text.len() < 4096 && self.parts().is_empty()
+    }
+
+    /// Whether the content is equal, whatever the layout or `terraform_version`.
+    pub fn same_as(&self, other: &Self) -> bool {
+        let content = |text| {
+            let mut members = json::members(text).unwrap_or_default();
+            members.retain(|(key, _)| key != "terraform_version");
+            members
+        };
+        self.serial == other.serial
+            && self.lineage == other.lineage
+            && (self.text == other.text
+                || json::equal_members(content(&self.text), content(&other.text), self.rounded || other.rounded))
+    }
+
+    /// The addresses of the resource instances that this state has and `other` lacks.
+    pub fn missing_from(&self, other: &Self) -> Vec<String> {
+        if other.opaque {
+            return Vec::new();
+        }
+        let (ours, theirs) = (self.parts(), other.parts());
+        let present: std::collections::HashSet<_> =
+            theirs.instances().map(|instance| instance.live_address()).collect();
+        let mut missing: Vec<_> = ours.instances().map(|instance| instance.live_address()).collect();
+        missing.dedup();
+        missing.into_iter().filter(|address| !present.contains(address)).map(String::from).collect()
+    }
+
+    /// The same text under another serial.
+    pub fn with_serial(&self, serial: u64) -> Result<Self> {
+        let old = json::get(&json::members(&self.text)?, "serial").filter(|_| !self.opaque);
+        let old = old.ok_or_else(|| error!("this state cannot be given a new serial"))?;
+        let (before, rest) = self.text.split_at(json::offset(&self.text, old));
+        let text = format!("{before}{serial}{}", &rest[old.len()..]).into();
+        Ok(Self {
+            text,
+            serial,
+            lineage: self.lineage.clone(),
+            descent: self.descent.clone(),
+            id: OnceLock::new(),
+            ..*self
+        })
+    }
+}

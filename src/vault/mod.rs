@@ -1,0 +1,259 @@
+//! The Vault client. Every request goes to the configured address, and nothing is set up until one is made.
+//!
+//! A Vault that is unreachable or sealed gives errors of kind `Unavailable`, at once after the first.
+
+mod auth;
+mod credentials;
+mod http;
+mod lock;
+mod transit;
+
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+pub use auth::Login;
+pub use credentials::Credentials;
+pub use lock::{Lock, Marks};
+use rustify::enums::{RequestMethod, RequestType, ResponseType};
+use serde_json::Value;
+pub use transit::TransitKey;
+use vaultrs::client::VaultClient;
+use vaultrs::error::ClientError;
+
+use crate::env::{self, Secret};
+use crate::error::{Error, Kind, Result, error, root_cause};
+use crate::net;
+use crate::notice::debug;
+use crate::threads::{Memo, lock};
+
+/// How long a failure to reach Vault stands before it is tried again.
+const DOWN_FOR: Duration = Duration::from_secs(30);
+
+pub struct Vault {
+    /// `vault.address` of the settings.
+    configured: Option<String>,
+    login: Option<Login>,
+    http: OnceLock<Result<http::Http>>,
+    token: Mutex<Option<auth::Token>>,
+    down: Mutex<Option<(Instant, Error)>>,
+    mounts: Memo<String, Result<Mount>>,
+    credentials: Mutex<Option<Result<Credentials>>>,
+}
+
+#[derive(Clone)]
+struct Mount {
+    /// With its final slash.
+    path: String,
+    kind: String,
+    versioned: bool,
+}
+
+/// Why a request failed.
+enum Failure {
+    Status(u16, String),
+    Other(Error),
+}
+
+impl Vault {
+    pub fn new(address: Option<String>, login: Option<Login>) -> Self {
+        let (http, token, down, mounts, credentials) = Default::default();
+        Self { configured: address, login, http, token, down, mounts, credentials }
+    }
+
+    /// Where requests go.
+    pub fn address(&self) -> Result<&str> {
+        let address = env::var("VAULT_AGENT_ADDR").or(env::var("VAULT_ADDR")).or(self.configured.as_deref());
+        address.ok_or_else(|| {
+            error!("no Vault address is set").hint("set VAULT_ADDR, or `vault.address` in .tgstate.yaml")
+        })
+    }
+
+    /// The address to write into files, which holds outside this machine.
+    pub fn stable_address(&self) -> Result<&str> {
+        Ok(self
+            .configured
+            .as_deref()
+            .or(env::var("VAULT_ADDR"))
+            .map_or_else(|| self.address(), Ok)?
+            .trim_end_matches('/'))
+    }
+
+    /// Fails unless Vault answers and is unsealed.
+    pub fn check_health(&self) -> Result<()> {
+        let status = self.send(None, "sys/seal-status", &async |client| raw(client, "sys/seal-status", None).await);
+        match status.map_err(|failure| failure.explain("read", "sys/seal-status"))?["sealed"].as_bool() {
+            Some(false) => Ok(()),
+            _ => Err(error!("Vault is sealed").kind(Kind::Unavailable).hint("unseal it")),
+        }
+    }
+
+    /// Reads a path, or with a body writes it.
+    fn request(&self, path: &str, body: Option<Value>) -> Result<Value, Failure> {
+        self.call(path, async |client| raw(client, path, body.clone()).await)
+    }
+
+    /// Makes a request with the token, and logs in first or anew where there is no valid one.
+    fn call<T>(&self, path: &str, request: impl AsyncFn(&VaultClient) -> Result<T, ClientError>) -> Result<T, Failure> {
+        let token = self.token().map_err(Failure::Other)?;
+        match self.send(token.as_ref(), path, &request) {
+            Err(Failure::Status(403, _)) if self.replace_invalid(token.as_ref()).map_err(Failure::Other)? => {
+                self.send(self.token().map_err(Failure::Other)?.as_ref(), path, &request)
+            }
+            Err(Failure::Status(403, _)) if token.is_none() => Err(Failure::Other(
+                error!("there is no Vault token for {path}")
+                    .hint("run `vault login`, set VAULT_TOKEN, or set `vault.login` in .tgstate.yaml"),
+            )),
+            answer => answer,
+        }
+    }
+
+    fn send<T>(
+        &self,
+        token: Option<&Secret>,
+        path: &str,
+        request: &impl AsyncFn(&VaultClient) -> Result<T, ClientError>,
+    ) -> Result<T, Failure> {
+        if path.split('/').any(|segment| matches!(segment, "" | "." | "..")) {
+            return Err(Failure::Other(error!("`{path}` is not a Vault path")));
+        }
+        let http = self.http.get_or_init(|| http::Http::new(self.address()?));
+        let http = http.as_ref().map_err(|error| Failure::Other(error.clone()))?;
+        let mut attempt = 0;
+        loop {
+            if let Some((_, error)) = lock(&self.down).as_ref().filter(|(since, _)| since.elapsed() < DOWN_FOR) {
+                return Err(Failure::Other(error.clone()));
+            }
+            debug!("vault: {path}");
+            let client = http.client(token);
+            let (failure, transient) = match net::block_on(request(&client)) {
+                Ok(answer) => return Ok(answer),
+                Err(error) => classify(error, &http.shown),
+            };
+            if !transient || attempt >= http.retries {
+                if let Failure::Other(error @ Error { kind: Kind::Unavailable, .. }) = &failure {
+                    *lock(&self.down) = Some((Instant::now(), error.clone()));
+                }
+                return Err(failure);
+            }
+            let quota = matches!(failure, Failure::Status(429, _));
+            std::thread::sleep(Duration::from_millis(if quota { 1000 } else { 50 } << attempt.min(3)));
+            attempt += 1;
+        }
+    }
+
+    /// The secrets engine that serves a path. Any token with some right under the mount may ask.
+    fn mount(&self, path: &str) -> Result<Mount> {
+        self.mounts.get(path.into(), || {
+            let answer = self.request(&format!("sys/internal/ui/mounts/{path}"), None);
+            let data = &answer.map_err(|failure| failure.explain("read", path))?["data"];
+            let text = |key: &str| data[key].as_str().unwrap_or_default().to_owned();
+            Ok(Mount { path: text("path"), kind: text("type"), versioned: data["options"]["version"] == "2" })
+        })
+    }
+
+    /// The path by which the API knows a secret: in KV version 2, `data/` follows the mount.
+    fn secret_path(&self, path: &str) -> Result<(String, bool)> {
+        let mount = self.mount(path)?;
+        Ok(match path.strip_prefix(&mount.path).filter(|rest| mount.versioned && !rest.starts_with("data/")) {
+            Some(rest) => (format!("{}data/{rest}", mount.path), true),
+            None => (path.into(), mount.versioned),
+        })
+    }
+
+    /// Fails unless the token has each capability on the path.
+    fn require(&self, path: &str, needed: &[&str]) -> Result<()> {
+        let answer = self.request("sys/capabilities-self", Some(serde_json::json!({ "paths": [path] })));
+        let held = answer.map_err(|failure| failure.explain("update", "sys/capabilities-self"))?["capabilities"].take();
+        let has =
+            |capability: &str| held.as_array().is_some_and(|held| held.iter().any(|c| c == capability || c == "root"));
+        if needed.iter().all(|capability| has(capability)) {
+            return Ok(());
+        }
+        Err(error!("the Vault token lacks a capability on {path}")
+            .hint(format!("add to its policy: path {path:?} {{ capabilities = {needed:?} }}")))
+    }
+}
+
+impl Failure {
+    fn explain(self, capability: &str, path: &str) -> Error {
+        match self {
+            Self::Status(403, _) => error!("Vault denied `{capability}` on {path} (permission denied)").hint(format!(
+                "log in again if the token has expired; its policy needs: path {path:?} {{ capabilities = [{capability:?}] }}"
+            )),
+            Self::Status(404, _) => error!("Vault has nothing at {path}").hint("check the path in .tgstate.yaml"),
+            Self::Status(code, reason) => error!("Vault answered {code} to `{capability}` on {path}: {reason}"),
+            Self::Other(error) => error,
+        }
+    }
+}
+
+/// Words a failure without the response body, which may hold a secret, and tells whether a retry may help.
+fn classify(error: ClientError, address: &str) -> (Failure, bool) {
+    use rustify::errors::ClientError as Rest;
+    let unavailable = |why: &str| {
+        let error = error!("Vault at {address} is unavailable: {why}").kind(Kind::Unavailable);
+        Failure::Other(error.hint("check the address, and that Vault is up and unsealed"))
+    };
+    let (code, reason) = match error {
+        ClientError::APIError { code, errors } => {
+            (code, errors.join("; ").split_whitespace().collect::<Vec<_>>().join(" "))
+        }
+        ClientError::RestClientError { source: Rest::ServerResponseError { code, .. } } => {
+            (code, format!("status {code}"))
+        }
+        ClientError::RestClientError { source: Rest::RequestError { source, .. } | Rest::ResponseError { source } } => {
+            let (cause, request) = (root_cause(&*source), source.downcast_ref::<reqwest::Error>());
+            let timed_out = request.is_some_and(reqwest::Error::is_timeout);
+            if request.is_some_and(reqwest::Error::is_redirect) {
+                return (
+                    Failure::Other(error!("Vault at {address} {cause}").hint("set VAULT_ADDR to the active node")),
+                    false,
+                );
+            }
+            if ["certificate", "alert", "corrupt message"].iter().any(|word| cause.contains(word)) {
+                let error = error!("TLS to Vault at {address} failed: {cause}");
+                return (Failure::Other(error.hint("check the address, VAULT_CACERT and VAULT_CLIENT_CERT")), false);
+            }
+            return (unavailable(if timed_out { "it did not answer in time" } else { &cause }), !timed_out);
+        }
+        _ => return (Failure::Other(error!("the answer from {address} is not one of Vault's")), false),
+    };
+    match code {
+        501..=504 => (unavailable(&reason), true),
+        _ => (Failure::Status(code, reason), matches!(code, 412 | 429 | 500)),
+    }
+}
+
+/// Any path, for the calls that vaultrs lacks or whose answers it cuts short.
+struct Raw(String, Option<Value>);
+
+impl rustify::Endpoint for Raw {
+    type Response = Value;
+    const REQUEST_BODY_TYPE: RequestType = RequestType::JSON;
+    const RESPONSE_BODY_TYPE: ResponseType = ResponseType::JSON;
+
+    fn path(&self) -> String {
+        self.0.clone()
+    }
+
+    fn method(&self) -> RequestMethod {
+        if self.1.is_some() { RequestMethod::PUT } else { RequestMethod::GET }
+    }
+
+    fn body(&self) -> Result<Option<Vec<u8>>, rustify::errors::ClientError> {
+        Ok(self.1.as_ref().map(|body| body.to_string().into()))
+    }
+}
+
+async fn raw(client: &VaultClient, path: &str, body: Option<Value>) -> Result<Value, ClientError> {
+    vaultrs::api::exec_with_no_result(client, Raw(path.into(), body)).await
+}
+
+/// Reads a path and gives the answer whatever its status, since vaultrs drops the body of an error.
+async fn raw_with_status(client: &VaultClient, path: &str) -> Result<(u16, Value), ClientError> {
+    use rustify::Endpoint;
+    use rustify::client::Client;
+    let request = Raw(path.into(), None).with_middleware(&client.middle).request(client.http.base())?;
+    let response = client.http.send(request).await?;
+    Ok((response.status().as_u16(), serde_json::from_slice(response.body()).unwrap_or_default()))
+}

@@ -1,0 +1,76 @@
+//! Transit, which wraps data keys. A key's path may come from an untrusted file, so it can reach no other API.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use zeroize::Zeroizing;
+
+use super::Vault;
+use crate::error::{Result, error};
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TransitKey {
+    pub engine: String,
+    pub name: String,
+}
+
+impl TransitKey {
+    /// Reads `ENGINE/keys/NAME`.
+    pub fn parse(path: &str) -> Result<Self> {
+        let (engine, name) = path.trim_matches('/').rsplit_once("/keys/").unwrap_or_default();
+        let key = Self { engine: engine.into(), name: name.into() };
+        key.check().map_err(|_| {
+            error!("`{path}` is not a Transit key of the form ENGINE/keys/NAME, in letters, digits, `-`, `_` and `.`")
+        })?;
+        Ok(key)
+    }
+
+    fn check(&self) -> Result<()> {
+        let plain = |segment: &str| {
+            !segment.trim_matches('.').is_empty()
+                && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c))
+        };
+        if self.engine.split('/').all(plain) && plain(&self.name) {
+            Ok(())
+        } else {
+            Err(error!("the file's Transit key path is not valid"))
+        }
+    }
+
+    fn path(&self, operation: &str) -> String {
+        format!("{}/{operation}/{}", self.engine, self.name)
+    }
+}
+
+impl std::fmt::Display for TransitKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.path("keys"))
+    }
+}
+
+impl Vault {
+    pub fn wrap(&self, key: &TransitKey, plaintext: &[u8]) -> Result<String> {
+        let (path, encoded) = (key.path("encrypt"), Zeroizing::new(STANDARD.encode(plaintext)));
+        let answer = self.call(&path, async |client| {
+            vaultrs::transit::data::encrypt(client, &key.engine, &key.name, &encoded, None).await
+        });
+        Ok(answer.map_err(|failure| failure.explain("update", &path))?.ciphertext)
+    }
+
+    pub fn unwrap(&self, key: &TransitKey, ciphertext: &str) -> Result<Zeroizing<Vec<u8>>> {
+        key.check()?;
+        let mount = self.mount(&key.engine)?;
+        if mount.kind != "transit" || mount.path.trim_end_matches('/') != key.engine {
+            return Err(error!("the file names `{}` as a Transit engine, which it is not", key.engine));
+        }
+        let path = key.path("decrypt");
+        let answer = self.call(&path, async |client| {
+            vaultrs::transit::data::decrypt(client, &key.engine, &key.name, ciphertext, None).await
+        });
+        let encoded = Zeroizing::new(answer.map_err(|failure| failure.explain("update", &path))?.plaintext);
+        STANDARD.decode(&*encoded).map(Zeroizing::new).map_err(|_| error!("Vault's answer at {path} is not base64"))
+    }
+
+    pub fn require_transit(&self, key: &TransitKey) -> Result<()> {
+        ["encrypt", "decrypt"].into_iter().try_for_each(|operation| self.require(&key.path(operation), &["update"]))
+    }
+}
