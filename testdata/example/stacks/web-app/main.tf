@@ -1,0 +1,7 @@
+resource "terraform_data" "service" {
+  input = { name = "web-app", big = 9007199254740993, third = 1 / 3, markup = "<&>" }
+}
+
+output "name" {
+  value = terraform_data.service.output.name
+}
