@@ -311,7 +311,7 @@ fn main() {
     let parts: Vec<_> = args.iter().filter(|arg| arg.starts_with(char::is_alphabetic)).collect();
     let wanted = |part: &str| if parts.is_empty() { part != "large" } else { parts.iter().any(|arg| *arg == part) };
     let (postgres, vault) = (Server::start("postgres", &[], None), Server::start("vault", &[], None));
-    let has_rops = World::bare().run("rops --version").code == 0;
+    let has_rops = World::bare().run("command -v rops").code == 0;
     let mut bench = Bench { rng: Rng::with_seed(seed), postgres, vault, has_rops };
     println!("Seed {seed}.{}", if has_rops { "" } else { " rops is not on PATH, and is left out." });
     if wanted("peers") {

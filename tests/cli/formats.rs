@@ -1,0 +1,25 @@
+//! What users have stored must open in every later release. `testdata/formats` is only ever added to.
+
+use crate::support::*;
+
+#[test]
+fn version_1_of_every_format_opens() {
+    let world = World::new(&["zero"], &["one"]).database();
+    world.sh("cd $PROJECT/testdata/formats/v1; cp key.txt ~/.config/sops/age/keys.txt; cp -R repository/. $OLDPWD; cp -R private $OLDPWD/.git/tgstate; cp -R backup expected $OLDPWD/..
+        psql -q -v ON_ERROR_STOP=1 \"$PG_CONN_STR\" -f database.sql");
+    world.rule(&format!("age: {}", world.recipient()));
+    world.sh("tgstate verify; tgstate decrypt");
+    assert_eq!(world.read(&plain("zero")), world.read("../expected/zero.json"));
+    assert_eq!([world.history("zero", "kept"), world.history("one", "postgres")], [vec![1], vec![5, 4]]);
+
+    // The record knows its ancestor, and the base knows its descendant, or either would be a fork.
+    world.write(&plain("zero"), world.read("../expected/zero-ancestor.json"));
+    world.sh("tgstate decrypt; cp -R $PROJECT/testdata/formats/v1/private/bases .git/tgstate");
+    world.put("zero", 9, "");
+    world.sh("tgstate encrypt");
+
+    world.sql("DROP SCHEMA one CASCADE");
+    world.expect(3, "tgstate verify one", &["serial 5"]);
+    world.sh("tgstate restore one --from ../backup");
+    assert_eq!(world.row("one"), world.read("../expected/one.json"));
+}

@@ -1,0 +1,184 @@
+//! `run` and `bootstrap`.
+
+use crate::support::*;
+
+const APPLY: &str = "tgstate run a -- terragrunt apply -auto-approve";
+
+#[test]
+fn l1_state_is_encrypted_however_the_command_ends() {
+    let world = World::new(&["a"], &[]);
+    world.write("stacks/a/bad.tf", "resource \"terraform_data\" \"bad\" {\n  depends_on = [terraform_data.a]\n  provisioner \"local-exec\" {\n    command = \"false\"\n  }\n}\n");
+    world.expect(1, APPLY, &["encrypted serial"]);
+    assert!(digest(&world.sops("a")).ends_with(":abad"));
+    world.sh("rm stacks/a/bad.tf; tgstate run a -- terragrunt state rm terraform_data.bad; tgstate run a -- terragrunt taint terraform_data.a");
+    assert!(world.sops("a").contains("tainted"));
+    assert_eq!(world.sh("ls -A state/stacks/a"), "terraform.tfstate.enc");
+    world.expect(2, "tgstate run a -- terragrunt plan -detailed-exitcode", &[]);
+
+    world.slow_resource("a");
+    let run = world.spawn(&format!("exec {APPLY}"));
+    world.wait_for("started");
+    world.sh(&format!("kill -TERM {}", run.id()));
+    assert_ne!(code(run), 0);
+    assert!(
+        digest(&world.sops("a")).ends_with(":aslow") && !world.exists(&plain("a")),
+        "{}",
+        world.read("../home/log")
+    );
+}
+
+#[test]
+fn l1_after_a_sigkill_the_next_run_picks_the_plaintext_up() {
+    let world = World::new(&["a"], &[]);
+    world.put("a", 1, "a");
+    world.write("../newer", state("L", 2, "b"));
+    world.sh("tgstate encrypt --remove");
+    world.run(&format!("tgstate run a -- sh -c 'cat ../newer >{}; kill -9 $PPID'", plain("a")));
+    world.sh("tgstate run a --lock-timeout 0 -- true");
+    assert_eq!(digest(&world.sops("a")), "2:b");
+}
+
+#[test]
+fn each_signal_reaches_the_command_once() {
+    let world = World::new(&["a"], &[]);
+    let counter = "trap 'echo x >>~/count' INT TERM HUP; touch ~/started; echo ready; until test -e ~/count; do sleep 0.05; done; sleep 0.5; sleep 0.1; exit 7";
+    world.write("../counter", counter);
+    for kill in ["kill -INT PID", "kill -TERM PID", "kill -HUP PID", "kill -TERM -- -PID"] {
+        let run = world.spawn("exec tgstate run -- bash ../counter");
+        world.wait_for("started");
+        world.sh(&kill.replace("PID", &run.id().to_string()));
+        assert_eq!((code(run), world.sh("wc -l <~/count; rm ~/count ~/started")), (7, "1".into()), "{kill}");
+    }
+    assert_eq!(world.on_terminal("exec tgstate run -- bash ../counter", "ready", "\u{3}").0, 7);
+    assert_eq!(world.sh("wc -l <~/count"), "1");
+}
+
+#[test]
+fn l1_prompts_and_ctrl_c_work_on_a_real_terminal() {
+    let world = World::new(&["a"], &[]).without("TF_INPUT").without("TG_NON_INTERACTIVE");
+    assert_eq!(world.on_terminal("exec tgstate run a -- terragrunt apply", "Enter a value", "yes\n").0, 0);
+    world.slow_resource("a");
+    let (code, screen) = world.on_terminal(&format!("exec {APPLY}"), "Executing", "\u{3}");
+    assert!(code != 0 && !screen.contains("Two interrupts"), "{screen}");
+    assert!(digest(&world.sops("a")).ends_with(":aslow") && !world.exists(&plain("a")));
+}
+
+#[test]
+fn l12_every_way_to_name_a_stack_and_its_dependencies_are_decrypted() {
+    let world = World::new(&["a", "b"], &[]);
+    world.sh("echo 'output \"o\" { value = \"real\" }' >>stacks/a/main.tf; ln -s repo/stacks/a ../link");
+    world.write("stacks/b/main.tf", "variable \"v\" {}\noutput \"v\" {\n  value = var.v\n}\n");
+    world.sh("printf 'dependency \"a\" {\n config_path = \"../a\"\n mock_outputs = { o = \"mock\" }\n}\ninputs = { v = dependency.a.outputs.o }\n' >>stacks/b/terragrunt.hcl");
+    world.write("plain/main.tf", "terraform {\n  backend \"local\" {}\n}\nresource \"terraform_data\" \"p\" {}\n");
+    world.sh(&format!("{APPLY}; tgstate run b -- terragrunt apply -auto-approve; tgstate run -- tofu -chdir=plain init; tgstate run -- tofu -chdir=plain apply -auto-approve"));
+    assert!(world.sops("b").contains("real"));
+    world.sh("tgstate run -- terragrunt run --all -- plan -detailed-exitcode
+        tgstate run -- terragrunt plan -detailed-exitcode --working-dir stacks/b
+        tgstate run -- tofu -chdir=plain plan -detailed-exitcode
+        cd ../link; tgstate run -- terragrunt plan -detailed-exitcode");
+    assert_eq!(world.sh("find state plain -name '*.tfstate*' -not -path '*/.terraform/*' -not -name '*.enc'"), "");
+}
+
+#[test]
+fn l14_l18_tier_1_gets_credentials_and_never_starts_on_a_lost_database() {
+    let world = World::new(&[], &["a"]).database();
+    let with_password = world.env["PG_CONN_STR"].replace('@', &format!(":{}@", world.env["PGPASSWORD"]));
+    let world = world.with("PG_CONN_STR", with_password).without("PGPASSWORD").with("TF_CLI_ARGS_plan", "-no-color");
+    world.sh("tgstate run a -- terragrunt plan -out=saved; tgstate run a -- terragrunt apply saved");
+    assert_eq!(world.run("grep -r MARKER .").code, 1, "the password is in no file");
+    assert_eq!(
+        world.sh("tgstate run a --lock-timeout 90s -- printenv TF_CLI_ARGS_plan PGUSER"),
+        format!("-lock-timeout=90s -no-color\n{}", world.name)
+    );
+    world.sql("DROP SCHEMA a CASCADE");
+    world.refuses(3, APPLY, &["missing", "tgstate restore"]);
+    world.refuses(3, "tgstate bootstrap", &["missing"]);
+}
+
+#[test]
+fn a_state_that_cannot_be_encrypted_stays_and_fails_the_run() {
+    let world = World::new(&["a"], &[]);
+    world.put("a", 5, "a");
+    world.sh("tgstate encrypt --remove");
+    world.write("../foreign", state("X", 1, "x"));
+    world.expect(
+        3,
+        &format!("tgstate run a -- sh -c 'cat ../foreign >{}; exit 2'", plain("a")),
+        &["not encrypted, and stays"],
+    );
+    assert_eq!([digest(&world.read(&plain("a"))), digest(&world.sops("a"))], ["1:x", "5:a"]);
+    world.sh(&format!("rm {} .sops.yaml", plain("a")));
+    world.refuses(1, "tgstate run a -- touch ran", &[".sops.yaml"]);
+    world.sh("git checkout .sops.yaml");
+    world.refuses(1, "tgstate run a -- no-such-program", &["cannot run"]);
+}
+
+#[test]
+fn l5_the_vault_lock_is_shared_with_the_script_and_stops_a_stale_clone() {
+    let world = World::new(&["a"], &[]).vault().without("VAULT_TOKEN");
+    world.write(".tgstate.yaml", format!("vault:\n  lock: secret/{}/{{name}}\n", world.name));
+    world.put("a", 1, "a");
+    world.sh("echo root >~/.vault-token; tgstate encrypt --remove");
+    world.commit();
+    let other = world.clone_as("other").with("TG_LOCK_TIMEOUT", "0");
+    world.write("../newer", state("L", 2, "ab"));
+    let run = world.spawn(&format!("tgstate run --commit -- sh -c 'tgstate encrypt; touch ~/started; until test -e ~/go; do sleep 0.05; done; cat ../newer >{}'", plain("a")));
+    world.wait_for("started");
+    assert_eq!(world.sh("vault kv get -field=locked secret/$NAME/a"), "true");
+    other.refuses(4, "tgstate run -- true", &["in Vault is locked by"]);
+    world.expect(4, "tgstate encrypt --lock-timeout 0", &["is locked by tgstate"]);
+    world.sh("touch ~/go");
+    assert_eq!(code(run), 0);
+    other.refuses(3, "tgstate run -- true", &["left serial 2", "git pull"]);
+    other.sh("git pull -q; tgstate run -- true");
+
+    let hold = |holder: &str, age: u32| {
+        format!(
+            "vault kv put secret/$NAME/a locked=true holder={holder} acquired=$(($(date +%s) - {age})) >/dev/null; tgstate run -- true"
+        )
+    };
+    other.expect(4, &hold("elsewhere-1", 60), &["is locked by elsewhere-1"]);
+    other.sh("vault kv delete secret/$NAME/a; tgstate run -- true");
+    other.expect(0, &hold("elsewhere-1", 1900), &["taking over"]);
+    other.expect(0, &hold("$(uname -n)-$(sh -c 'echo $$')", 1), &["taking over"]);
+
+    other.with("VAULT_ADDR", format!("http://127.0.0.1:{}", free_port())).expect(
+        0,
+        "tgstate run -- true",
+        &["local lock alone"],
+    );
+    let denied = other.with("VAULT_TOKEN", "invalid");
+    denied.refuses(1, "tgstate run -- touch ran", &["denied", "--local-lock"]);
+    denied.sh("tgstate run --local-lock -- true");
+    other.tier0(&["a", "eu/a"]);
+    other.expect(
+        1,
+        "mkdir stacks/eu; cp -r stacks/a stacks/eu/; tgstate run stacks/a -- true",
+        &["would share the lock"],
+    );
+}
+
+#[test]
+fn bootstrap_prepares_a_shallow_clone() {
+    let world = World::new(&["zero"], &["a"]).database().vault().vault_credentials(POSTGRES.port, "");
+    world.put("zero", 1, "a");
+    world.sh("tgstate encrypt");
+    world.apply("a", "a");
+    world.commit();
+    world.sh("git clone -q --depth 1 file://$PWD ../ci; cd ../ci; tgstate bootstrap --env-file job.env
+        test $(stat -c %a job.env) = 600; test -z \"$(git status --porcelain)\"; test -s state/stacks/zero/terraform.tfstate
+        . ./job.env; cd stacks/a; terragrunt plan -detailed-exitcode");
+    let password = world.sh("vault read -field=password db-$NAME/static-creds/tf");
+    let github = world.with("GITHUB_ACTIONS", "true").with("GITHUB_ENV", world.home.join("github").display());
+    github.expect(
+        0,
+        "echo EARLIER=1 >$GITHUB_ENV; tgstate bootstrap; cat $GITHUB_ENV",
+        &[&format!("::add-mask::{password}\n"), "EARLIER=1\n", &format!("\nPGPASSWORD={password}\n")],
+    );
+    world.sh(&format!("rm {}", plain("zero")));
+    world.with("VAULT_ADDR", format!("http://127.0.0.1:{}", free_port())).expect(
+        1,
+        "tgstate bootstrap",
+        &["unavailable", "decrypted"],
+    );
+}
