@@ -191,11 +191,7 @@ impl Bench {
             time(&world, "", "terragrunt render --all --json"),
         );
         let read = "vault read -format=json db-$NAME/static-creds/tf | jq -r .data.password";
-        let in_stack = {
-            let mut world = world.clone();
-            world.dir.push("stacks/s52");
-            world
-        };
+        let in_stack = world.at("stacks/s52");
         in_stack.sh("ln -s ../../peak ../peak");
         compare(
             "`run -- true`: Tier 1",

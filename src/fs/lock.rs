@@ -89,11 +89,7 @@ impl LockedState {
                 Err(cause) => match super::open(path)? {
                     Some(file) if cause.kind() != ErrorKind::NotFound => (file, request(F_RDLCK, WHOLE)),
                     Some(_) => continue,
-                    None => {
-                        locked.noted =
-                            std::fs::read(note_path(path)).is_ok_and(|note| note.starts_with(OUR_NOTE.as_bytes()));
-                        return Ok(locked);
-                    }
+                    None => return Ok(locked),
                 },
             };
             if !try_lock(&file, request)? {
@@ -111,9 +107,18 @@ impl LockedState {
     /// An engine with `-lock-timeout` only waits for a lock that has such a note.
     fn leave_note(&mut self) {
         let who = serde_json::Value::from(format!("{}@{}", env::username(), env::hostname()));
-        let note =
-            format!(r#"{OUR_NOTE},"Operation":"tgstate","Who":{who},"Created":"{:.0}"}}"#, jiff::Timestamp::now());
-        self.noted = std::fs::write(note_path(&self.path), note).is_ok();
+        let note = format!(
+            r#"{{"ID":"tgstate","Operation":"tgstate","Who":{who},"Created":"{:.0}"}}"#,
+            jiff::Timestamp::now()
+        );
+        self.noted = true;
+        let _ = std::fs::write(note_path(&self.path), note);
+    }
+
+    fn remove_note(&mut self) {
+        if std::mem::take(&mut self.noted) {
+            let _ = std::fs::remove_file(note_path(&self.path));
+        }
     }
 
     fn current(&self) -> Option<&File> {
@@ -138,6 +143,8 @@ impl LockedState {
     }
 
     pub fn remove(&mut self) -> Result<()> {
+        // With the file gone, no later run would come by to clear a note that a kill left.
+        self.remove_note();
         if self.current().is_some() {
             let real = super::resolve(&self.path);
             super::remove(&real)?;
@@ -158,13 +165,9 @@ impl LockedState {
     }
 }
 
-const OUR_NOTE: &str = r#"{"ID":"tgstate""#;
-
 impl Drop for LockedState {
     fn drop(&mut self) {
-        if self.noted {
-            let _ = std::fs::remove_file(note_path(&self.path));
-        }
+        self.remove_note();
     }
 }
 

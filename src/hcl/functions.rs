@@ -7,7 +7,7 @@ use regex::Regex;
 
 use super::Severity::{Invalid, Unsupported};
 use super::eval::{At, Evaluator};
-use super::{Map, Outcome, Problem, Value, check_operators};
+use super::{Map, Outcome, Problem, Value};
 use crate::fs;
 
 pub(super) fn unsupported(name: &str) -> Problem {
@@ -112,7 +112,7 @@ impl Evaluator<'_> {
             ("fileexists", [path]) => Bool(file(path)?.is_file()),
             ("templatefile", [path, variables]) => {
                 let text = self.loader.text(&file(path)?)?;
-                check_operators(&text)?;
+
                 let template = hcl_edit::parser::parse_template(&text).map_err(|_| unsupported(name))?;
                 let rendered = self.template(at.scope.at().with(variables.map()?), &template, true);
                 // The template's own positions mean nothing in the calling file.

@@ -69,17 +69,15 @@ struct File {
     body: Body,
 }
 
-/// The longest chain of operators in one expression. The parser recurses once for each.
-const OPERATOR_LIMIT: usize = 1000;
-
 impl File {
     fn parse(path: &Path, label: String, text: &str) -> Outcome<Self> {
         let text = without_empty_heredocs(text);
-        let place = |line| Some(format!("{label}:{line}"));
-        check_operators(&text).map_err(|problem| Problem { place: Some(label.clone()), ..problem })?;
         let body = hcl_edit::parser::parse_body(&text).map_err(|error| {
-            let severity = if error.message().contains("nest") { Severity::Fatal } else { Severity::Unsupported };
-            Problem { place: place(error.location().line()), ..severity.because(error.message()) }
+            let problem = match error.message() {
+                cause if cause.contains("at most") => Severity::Fatal.because(format!("past a limit: {cause}")),
+                cause => Severity::Unsupported.because(cause),
+            };
+            Problem { place: Some(format!("{label}:{}", error.location().line())), ..problem }
         })?;
         Ok(Self { path: path.to_owned(), label, text, body })
     }
@@ -87,24 +85,6 @@ impl File {
     fn place(&self, offset: usize) -> String {
         format!("{}:{}", self.label, self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1)
     }
-}
-
-/// Refuses text on which the parser could run out of stack.
-fn check_operators(text: &str) -> Outcome<()> {
-    let (mut chain, mut quoted) = (0, false);
-    for pair in text.as_bytes().windows(2) {
-        match pair {
-            [b'\n', _] => quoted = false,
-            [before, b'"'] if *before != b'\\' => quoted = !quoted,
-            [b' ', b'='] | [b',', _] if !quoted => chain = 0,
-            [b'+' | b'-' | b'*' | b'/' | b'%' | b'?' | b'!' | b'&' | b'|' | b'<' | b'>', _] if !quoted => chain += 1,
-            _ => {}
-        }
-        if chain > OPERATOR_LIMIT * 20 {
-            return Err(Severity::Fatal.because("an expression is longer than the limit"));
-        }
-    }
-    Ok(())
 }
 
 /// The parser reads past the end of an empty heredoc, so each becomes the empty string that it means.

@@ -9,8 +9,13 @@ use crate::store::{Door, Found, Intent, Recording, Refresh, Slot};
 
 pub fn encrypt(job: Job<'_>, remove: bool) -> Report {
     let job = job.only_tier(0);
-    let intent =
-        Intent { accept: job.accept, recording: Recording::Enter, refresh: Refresh::Recipients, from_plaintext: true };
+    let intent = Intent {
+        accept: job.accept,
+        recording: Recording::Enter,
+        refresh: Refresh::Recipients,
+        from_plaintext: true,
+        rollback: false,
+    };
     let report = job.each_local_slot(|slot, entry| encrypt_slot(slot, entry, intent, remove.then_some(&[])));
     job.committing(report, UPDATE)
 }

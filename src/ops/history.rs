@@ -1,5 +1,6 @@
 //! `history`: one timeline of a state's versions, and the switch for the database's trigger.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::report::Version;
@@ -49,14 +50,14 @@ fn list(slot: &Slot<'_>, entry: &mut Entry) -> Result<()> {
     };
     let mut versions = threads::map(&moments, threads::cores(), describe);
     // Sources take a version at different times, so the serial orders them, within lineages by their latest use.
-    let mut latest: HashMap<Option<String>, (String, std::cmp::Reverse<usize>)> = HashMap::new();
+    let mut latest = HashMap::new();
     for (index, version) in versions.iter().enumerate().filter(|(_, version)| version.error.is_none()) {
-        // A kept copy is dated by its displacement, which says that its lineage ended then.
-        let time = if version.source == "kept" { format!("0{}", version.time) } else { version.time.clone() };
-        let known = latest.entry(version.lineage.clone()).or_insert_with(|| (String::new(), std::cmp::Reverse(index)));
-        known.0 = time.max(std::mem::take(&mut known.0));
+        // The live row and a commit say that a lineage was in use; a displaced copy says only when that ended.
+        let used = (version.id == "pg-current", version.source == "git", version.time.clone(), Reverse(index));
+        let known = latest.entry(version.lineage.clone()).or_insert_with(|| used.clone());
+        *known = used.max(known.clone());
     }
-    versions.sort_by_cached_key(|version| std::cmp::Reverse((latest.get(&version.lineage).cloned(), version.serial)));
+    versions.sort_by_cached_key(|version| Reverse((latest.get(&version.lineage).cloned(), version.serial)));
     if let Some(newest) = versions.first() {
         (entry.lineage, entry.serial) = (newest.lineage.clone(), newest.serial);
     }

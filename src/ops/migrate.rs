@@ -8,7 +8,7 @@ use super::{Entry, Job, Report, absent};
 use crate::error::{Error, Result, error};
 use crate::notice::warning;
 use crate::state::Verdict;
-use crate::store::{Door, Found, Origin, Place, Slot, Version, refusal};
+use crate::store::{Door, Found, Intent, Origin, Place, Slot, Version, refusal};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sources {
@@ -45,7 +45,7 @@ pub fn migrate(mut job: Job<'_>, sources: Sources, from: Option<&str>) -> Result
         let workspaces = job.workspaces(stack, moves_rows && job.named)?;
         let entries = job.each_of(stack, &workspaces, |slot, entry| migrate_slot(&job, &claims, sources, slot, entry));
         if entries.iter().all(|entry| entry.error.is_none()) && entries.iter().any(|entry| entry.serial.is_some()) {
-            job.repo.forget_old_backend(stack)?;
+            job.repo.forget_old_backend(stack, None)?;
         }
         Ok(entries)
     });
@@ -97,19 +97,21 @@ fn migrate_slot(job: &Job<'_>, claims: &Claims, mode: Sources, slot: &Slot<'_>, 
             let newest = successor(slot, &copies, job.accept)?;
             entry.describe(newest);
             let from_plaintext = sources.iter().any(|(place, _)| matches!(place, Place::Plain(_)));
-            let receipt = door.put(newest, job.accept, from_plaintext).map_err(|error| match error.outcome() {
-                verdict @ ("behind" | "forked" | "unrelated") => {
-                    let accept = slot.command("migrate", &format!("--accept {verdict}"));
-                    let lost = format!("bring the state back with {}", slot.command("restore", "--from BACKUP"));
-                    let usual = if error.message.contains("the ledger") {
-                        lost
-                    } else {
-                        format!("if the destination is right, run {discard}")
-                    };
-                    error.hint(format!("{usual}; if the source is right, run {accept}"))
-                }
-                _ => error,
-            })?;
+            let receipt = door
+                .put(newest, Intent { accept: job.accept, ..Intent::default() }, from_plaintext)
+                .map_err(|error| match error.outcome() {
+                    verdict @ ("behind" | "forked" | "unrelated") => {
+                        let accept = slot.command("migrate", &format!("--accept {verdict}"));
+                        let lost = format!("bring the state back with {}", slot.command("restore", "--from BACKUP"));
+                        let usual = if error.message.contains("the ledger") {
+                            lost
+                        } else {
+                            format!("if the destination is right, run {discard}")
+                        };
+                        error.hint(format!("{usual}; if the source is right, run {accept}"))
+                    }
+                    _ => error,
+                })?;
             if receipt.wrote {
                 entry.remark(format!("from {}", newest.label));
             }

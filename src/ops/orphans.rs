@@ -26,8 +26,10 @@ pub(super) fn cure(name: &str) -> String {
     )
 }
 
-/// Each server that the stacks use, with one of its stacks and the tables that none of them has.
-pub(super) fn unclaimed_tables<'a>(job: &'a Job<'_>) -> Vec<(Arc<Server>, &'a Stack, Result<Vec<Table>>)> {
+/// A server, one of its stacks, and the tables that none of them has.
+type Unclaimed<'a> = (Arc<Server>, &'a Stack, Result<Vec<Table>>);
+
+pub(super) fn unclaimed_tables<'a>(job: &'a Job<'_>) -> Vec<Unclaimed<'a>> {
     let mut servers: BTreeMap<String, (_, _, HashSet<Table>)> = BTreeMap::new();
     for stack in &job.stacks {
         if let (Backend::Pg(pg), Ok(server)) = (&stack.backend, job.repo.server(stack)) {

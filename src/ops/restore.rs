@@ -32,7 +32,11 @@ pub fn restore(job: &Job<'_>, from: &str) -> Result<Report> {
             claims.check_home(slot)?;
             let Some((version, errored)) = source.read(slot)? else {
                 entry.outcome = "skipped";
-                entry.remark(format!("not in {from}"));
+                entry.remark(if matches!(source, Source::Errored) {
+                    "no errored state".into()
+                } else {
+                    format!("not in {from}")
+                });
                 // Restoring a whole database must not pass over a state that stays lost.
                 let is_backup = matches!(&source, Source::Archive(archive) if !archive.entries().is_empty());
                 let lost = is_backup && slot.entry()?.is_some() && slot.read(&slot.home())?.current().is_none();
@@ -48,7 +52,7 @@ pub fn restore(job: &Job<'_>, from: &str) -> Result<Report> {
     if let (Source::Archive(archive), true) = (&source, job.is_whole_repository()) {
         report.stacks.extend(restore_unclaimed(job, archive));
     }
-    if report.stacks.iter().all(|entry| entry.outcome == "skipped") {
+    if !matches!(source, Source::Errored) && report.stacks.iter().all(|entry| entry.outcome == "skipped") {
         report.errors.push(
             error!("`{from}` holds no state of these stacks")
                 .hint("`tgstate history STACK` lists what can be restored"),
@@ -82,6 +86,7 @@ fn restore_slot(
     let newest =
         present.iter().filter(|current| current.lineage == version.lineage).max_by_key(|current| current.serial);
 
+    let mut intent = Intent { accept, ..Intent::default() };
     // A rollback goes on top of what it replaces, so that it is never mistaken for a stale copy.
     if let Some(newest) =
         newest.filter(|newest| newest.serial >= version.serial && !newest.same_as(&version) && !version.opaque)
@@ -95,10 +100,10 @@ fn restore_slot(
             entry.remark(format!("serial {} stored as {serial}", version.serial));
             let mut renumbered = Version::new(version.with_serial(serial)?, &version.label);
             present.iter().for_each(|current| renumbered.state.adopt(current));
-            version = renumbered;
+            (version, intent.rollback) = (renumbered, true);
         }
     }
-    let receipt = door.put(&version, accept, false).map_err(cure)?;
+    let receipt = door.put(&version, intent, false).map_err(cure)?;
     entry.conclude(&receipt, "restored");
     slot.repo.save_ledger()?;
     errored.map_or(Ok(()), |(place, found)| door.retire(&place, &found, &receipt))

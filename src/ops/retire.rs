@@ -93,6 +93,8 @@ fn retire_slot(claims: &Claims, slot: &Slot<'_>, entry: &mut Entry) -> Result<()
     if slot.entry()?.is_some() {
         slot.forget();
         entry.outcome = "retired";
+    } else if entry.outcome == "skipped" && slot.timeline(false)?.0.iter().any(|moment| moment.source == "kept") {
+        entry.outcome = "same";
     }
     Ok(())
 }

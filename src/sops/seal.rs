@@ -3,6 +3,7 @@
 //! Each plaintext is the text that stock sops would write back for it. sops reuses a value's nonce when it rewrites a
 //! file, so any other text would end up under one nonce with sops's version of it.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
@@ -117,7 +118,7 @@ fn encrypt(
         mac.add(value);
         let out = writer.begin(Kind::String);
         if let Some(old) =
-            reusable.as_mut().and_then(|reusable| reusable.take(json::offset(plaintext, token.raw), &path, token.raw))
+            reusable.as_mut().and_then(|reusable| reusable.take(json::offset(plaintext, token.raw), &path, token))
         {
             out.extend_from_slice(old.as_bytes());
         } else {
@@ -139,7 +140,7 @@ fn is_secret(token: &Token<'_>) -> bool {
 /// The old ciphertexts by owner, path and value. Each is handed out once, so that equal values never look equal.
 struct Reusable<'a> {
     /// Each chain's first entry in `ciphertexts`.
-    heads: HashMap<(u64, &'a str), usize>,
+    heads: HashMap<(u64, Cow<'a, str>), usize>,
     /// With the next entry of the same chain.
     ciphertexts: Vec<(&'a str, Option<usize>)>,
     hasher: RandomState,
@@ -160,7 +161,7 @@ impl<'a> Reusable<'a> {
             // A value that the old file left in clear must not stay so.
             if is_secret(&token) && old.raw != token.raw {
                 let owner = owner(&previous.owners, json::offset(previous.plaintext, token.raw));
-                leaves.push(((hasher.hash_one((owner, path.aad())), token.raw), old.raw));
+                leaves.push((key(&hasher, owner, &path, token), old.raw));
             }
         }
         let (mut heads, mut ciphertexts) = (HashMap::with_capacity(leaves.len()), Vec::with_capacity(leaves.len()));
@@ -170,10 +171,10 @@ impl<'a> Reusable<'a> {
         Ok(Self { heads, ciphertexts, hasher, new_owners: &previous.new_owners })
     }
 
-    fn take(&mut self, offset: usize, path: &Path, raw: &'a str) -> Option<&'a str> {
+    fn take(&mut self, offset: usize, path: &Path, token: Token<'a>) -> Option<&'a str> {
         use std::collections::hash_map::Entry;
-        let place = self.hasher.hash_one((owner(self.new_owners, offset), path.aad()));
-        let Entry::Occupied(mut head) = self.heads.entry((place, raw)) else { return None };
+        let key = key(&self.hasher, owner(self.new_owners, offset), path, token);
+        let Entry::Occupied(mut head) = self.heads.entry(key) else { return None };
         let (ciphertext, next) = self.ciphertexts[*head.get()];
         match next {
             Some(next) => head.insert(next),
@@ -181,6 +182,15 @@ impl<'a> Reusable<'a> {
         };
         Some(ciphertext)
     }
+}
+
+/// A string is the same value however it is escaped.
+fn key<'a>(hasher: &RandomState, owner: &str, path: &Path, token: Token<'a>) -> (u64, Cow<'a, str>) {
+    let is_string = token.kind == Kind::String;
+    (
+        hasher.hash_one((owner, path.aad(), is_string)),
+        if is_string { json::unescape(token.raw) } else { token.raw.into() },
+    )
 }
 
 fn owner(owners: &Owners, offset: usize) -> &str {

@@ -13,7 +13,7 @@ use crate::stack::{Backend, Stack};
 const CONN_STR: &str = "PG_CONN_STR";
 
 /// A stack's own connection string. One that it took from `PG_CONN_STR` is not its own.
-fn own(stack: &Stack) -> Option<&str> {
+pub fn own(stack: &Stack) -> Option<&str> {
     let Backend::Pg(pg) = &stack.backend else { return None };
     pg.conn_str.as_ref().map(Secret::expose).filter(|text| Some(*text) != env::var(CONN_STR))
 }

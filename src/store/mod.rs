@@ -18,6 +18,7 @@ mod survey;
 mod timeline;
 
 pub use archive::{Archive, Manifest, ManifestEntry};
+pub use connect::own as own_conn_str;
 pub use door::{Door, Intent, Receipt, Recording, extend_history};
 pub use ledger::{FILE as LEDGER_FILE, Location};
 pub use place::{Found, Place, Version, encrypted_path};

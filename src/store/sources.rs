@@ -126,8 +126,9 @@ impl Repo {
             .collect())
     }
 
-    /// Removes the engines' records of another backend, which would make the next `init` stop and ask.
-    pub fn forget_old_backend(&self, stack: &Stack) -> Result<()> {
+    /// Removes the engines' records of another backend, which would make the next `init` stop and ask. The caller has
+    /// found the state where the HCL has it, and may give the connection string that the engine is about to get.
+    pub fn forget_old_backend(&self, stack: &Stack, conn_str: Option<&str>) -> Result<()> {
         for dir in
             working_dirs(stack)?.into_iter().filter(|dir| !self.options.dry_run && dir.join(".terraform").is_dir())
         {
@@ -135,7 +136,12 @@ impl Repo {
             let (kind, config) = (record["type"].as_str().unwrap_or("local"), &record["config"]);
             let is = |key: &str, value: &str| config[key].as_str().is_none_or(|recorded| recorded == value);
             let current = match &stack.backend {
-                Backend::Pg(pg) => kind == "pg" && is("schema_name", &pg.schema) && is("table_name", &pg.table),
+                Backend::Pg(pg) => {
+                    kind == "pg"
+                        && is("schema_name", &pg.schema)
+                        && is("table_name", &pg.table)
+                        && conn_str.is_none_or(|text| is("conn_str", text))
+                }
                 Backend::Local(files) => {
                     kind == "local" && fs::clean(&dir.join(config["path"].as_str().unwrap_or(STATE_FILE))) == files.path
                 }

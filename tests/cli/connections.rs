@@ -21,7 +21,7 @@ fn each_login_method_and_the_token_helper() {
     let world = migrated();
     let key = KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap();
     let claims = json!({
-        "iss": "kubernetes/serviceaccount", "sub": "system:serviceaccount:ci:runner", "aud": "vault", "exp": 4_000_000_000u64,
+        "iss": "kubernetes/serviceaccount", "sub": "system:serviceaccount:ci:runner", "aud": ["vault"], "nbf": 1, "exp": 4_000_000_000u64,
         "kubernetes.io": {"namespace": "ci", "serviceaccount": {"name": "runner", "uid": "1"}},
     });
     let signed =
@@ -274,11 +274,13 @@ fn the_least_policy_and_grants_of_the_docs_suffice() {
     world.sql(&block("guide.md", "Least database grants", 0).replace("terraform_state", &world.name));
     world.put("redis", 1, "a");
     user.sh("tgstate doctor; tgstate migrate; tgstate history --enable");
-    ["zero", "redis"].map(|stack| user.apply(stack, "ab"));
+    for stack in ["zero", "redis"] {
+        user.apply(stack, "ab");
+    }
     user.sh("tgstate verify; tgstate bootstrap; tgstate backup --to ../backup");
 
     // Row privileges alone, on tables that an administrator has made.
-    world.sh("rm -r .tgstate.yaml .tgstate.ledger.yaml; sed -i 's/schema_name = .*/&\\n skip_schema_creation = true\\n skip_table_creation = true\\n skip_index_creation = true/' root.hcl");
+    world.sh("rm -r .tgstate.yaml .tgstate.ledger.yaml stacks/redis/.terragrunt-cache; sed -i 's/schema_name = .*/&\\n skip_schema_creation = true\\n skip_table_creation = true\\n skip_index_creation = true/' root.hcl");
     world.sql("DROP SCHEMA redis CASCADE");
     let limited = world.with("PG_CONN_STR", world.env["PG_CONN_STR"].clone() + "&user=limited&password=x");
     world.put("redis", 1, "a");

@@ -24,8 +24,7 @@ fn a_full_disk_or_a_read_only_folder_loses_nothing() {
     world.sh("cp -a . ../start");
     let same = "diff -r ../start/state state";
     let full = format!(
-        "mkdir ../small; mount -t tmpfs -o size=1m none ../small; cp -a . ../small/repo; cd ../small/repo; ln -s ../start ../start -T 2>/dev/null || true
-        rm -f ../start; ln -s $OLDPWD/../start ../start; cat /dev/zero >../filler || true
+        "mkdir ../small; mount -t tmpfs -o size=1m none ../small; cp -a . ../small/repo; cp -a ../start ../small; cd ../small/repo; cat /dev/zero >../filler || true
         for command in 'encrypt --remove' 'decrypt a --accept behind' rekey 'migrate b'; do tgstate $command && exit 9; {same}; done
         rm ../filler; tgstate encrypt; tgstate migrate; tgstate verify"
     );

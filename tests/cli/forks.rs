@@ -70,7 +70,7 @@ fn l4_taking_one_side_of_a_conflict_drops_nothing() {
         {
             ours.refuses(code, &format!("tgstate {command}"), &["conflict markers", "tgstate merge"]);
         }
-        ours.sh("git checkout origin/main -- state; git commit -qm theirs");
+        ours.sh("git checkout origin/main -- state; git commit -q --allow-empty -m theirs");
         ours.refuses(3, "tgstate decrypt", &["forked", "terraform_data.o"]);
         ours.refuses(3, "tgstate run -- true", &["forked"]);
         ours.sh("tgstate merge; tgstate verify");
@@ -83,7 +83,9 @@ fn an_instance_that_both_changed_waits_for_a_choice() {
     let (ours, theirs) = clones();
     publish(&theirs, 11, "Ab");
     publish(&ours, 11, "bo");
-    [&ours, &theirs].map(|world| world.sh("tgstate verify --record --commit"));
+    for world in [&ours, &theirs] {
+        world.sh("tgstate verify --record --commit");
+    }
     theirs.put("a", 12, "Abt");
     theirs.sh("tgstate encrypt; tgstate verify --record --commit");
     ours.put("a", 12, "bop");
@@ -104,7 +106,9 @@ fn an_engine_plans_cleanly_on_a_merged_state() {
     let theirs = ours.clone_as("theirs").with("TG_TF_PATH", "tofu");
     theirs.apply("a", "at");
     ours.apply("a", "abo");
-    [&ours, &theirs].map(|world| world.sh("git checkout stacks; git commit -qam apply"));
+    for world in [&ours, &theirs] {
+        world.sh("git checkout stacks; git commit -qam apply");
+    }
     ours.expect(1, "git pull -q ../theirs", &["CONFLICT"]);
     ours.sh("tgstate merge; git commit -q --no-edit");
     ours.resources("a", "aot");

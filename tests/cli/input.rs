@@ -14,7 +14,9 @@ fn crlf_a_bom_and_utf16_give_the_same_result() {
         let world = World::new(&["zero"], &["one"]).database();
         let text = serde_json::to_string_pretty(&parse(&state("L", 2, "aé"))).unwrap() + "\n";
         let resave = |files: &[&str]| files.iter().for_each(|file| world.write(file, save(&world.read(file))));
-        ["zero", "one"].map(|stack| world.write(&plain(stack), &text));
+        for stack in ["zero", "one"] {
+            world.write(&plain(stack), &text);
+        }
         world.write(".tgstate.yaml", "encryption:\n  key_max_age: 7d\n");
         resave(&[
             &plain("zero"),
@@ -45,7 +47,9 @@ fn odd_names_stay_text() {
     let names = ["two words", "it's \"q\"", "-dash", "größe", "a;b$(c)*", "x'); DROP TABLE t; --"];
     let world = World::new(&names, &[]).database();
     world.sh("sed -i 's/tier0 = .*/tier0 = get_env(\"MOVED\", \"\") == \"\" ? [local.name] : []/' root.hcl");
-    names.map(|name| world.put(name, 2, "a"));
+    for name in names {
+        world.put(name, 2, "a");
+    }
     world.sh("tgstate encrypt --remove --commit -- 'two words' -dash; tgstate encrypt --commit; tgstate verify");
     assert_eq!(world.sh("git ls-files -z state | tr -cd '\\0' | wc -c"), "6");
     let moved = world.with("MOVED", 1);

@@ -47,7 +47,9 @@ fn each_kind_of_age_key() {
 #[test]
 fn a_passphrase_is_asked_for_once() {
     let world = World::new(&["a", "b"], &[]);
-    ["a", "b"].map(|stack| world.put(stack, 1, "a"));
+    for stack in ["a", "b"] {
+        world.put(stack, 1, "a");
+    }
     world.sh("tgstate encrypt --remove");
     let mut recipient = age::scrypt::Recipient::new("open sesame".into());
     recipient.set_work_factor(8);

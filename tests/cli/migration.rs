@@ -103,7 +103,9 @@ fn names_that_would_collide_are_refused_before_any_write() {
     let long = "x".repeat(64);
     let world = World::new(&[], &[&long, "one", "two"]).database();
     world.sh("sed -i 's/schema_name = .*/schema_name = length(local.name) == 3 ? \"same\" : local.name/' root.hcl");
-    [&long, "one", "two"].map(|stack| world.put(stack, 1, "a"));
+    for stack in [&long, "one", "two"] {
+        world.put(stack, 1, "a");
+    }
     world.refuses(1, "tgstate migrate", &["63 bytes"]);
     world.refuses(3, "tgstate migrate one", &["share", "stacks/two"]);
     assert_eq!(world.sql("SELECT count(*) FROM pg_tables WHERE tablename = 'states'"), "0");

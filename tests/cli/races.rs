@@ -84,7 +84,9 @@ fn a_migration_racing_a_first_apply_loses_neither_state() {
 fn restore_and_encrypt_wait_for_a_real_apply() {
     for engine in ["tofu", "terraform"] {
         let world = World::new(&["zero"], &["one"]).database().with("TG_TF_PATH", engine);
-        ["zero", "one"].map(|stack| world.apply(stack, "a"));
+        for stack in ["zero", "one"] {
+            world.apply(stack, "a");
+        }
         let mut newer = parse(&world.row("one"));
         newer["serial"] = 50.into();
         world.write("../newer", newer.to_string());

@@ -6,7 +6,9 @@ use crate::support::*;
 /// A Tier 0 stack `vault` and a Tier 1 stack `redis`, applied and committed.
 fn applied() -> World {
     let world = World::new(&["vault"], &["redis"]).database();
-    ["vault", "redis"].map(|stack| world.apply(stack, "a"));
+    for stack in ["vault", "redis"] {
+        world.apply(stack, "a");
+    }
     world.commit();
     world
 }
@@ -33,7 +35,7 @@ fn runbook_database_lost() {
     let before = world.sql(rows);
     world.sh("tgstate backup --to ../backup");
     assert!(digest(&world.sh(&format!("{SOPS} -d ../backup/stacks/redis/dev.tfstate.enc"))).ends_with(":a"));
-    let backup = World { dir: world.dir.with_file_name("backup"), ..world.clone() };
+    let backup = world.at("../backup");
     backup.refuses(0, "tgstate -C ../repo backup --to ../backup", &["4 same"]);
     world.sql("DROP SCHEMA redis, \"odd/one\" CASCADE; DROP SEQUENCE global_states_id_seq");
     backup.refuses(3, "tgstate -C ../repo backup --to ../backup", &["missing"]);
@@ -124,7 +126,8 @@ fn l16_runbook_failed_state_write() {
 
 #[test]
 fn l17_runbook_stuck_lock() {
-    let world = applied().vault();
+    let world = applied().vault().with("TG_TF_PATH", "terraform");
+    world.sh("rm -r stacks/*/.terragrunt-cache");
     for (key, kind) in [("id", "the row lock"), ("-1", "the creation lock")] {
         let session = world.session(&format!("SELECT pg_advisory_lock({key}) FROM redis.states"));
         world.expect(1, "tgstate unlock redis", &["held by pid", kind, "--yes"]);
@@ -206,7 +209,9 @@ fn l13_runbook_back_to_tier_0() {
 #[test]
 fn orphans_are_listed_and_retired() {
     let world = World::new(&["zero", "stays"], &["one", "row", "live"]).database();
-    ["zero", "one", "row", "live"].map(|stack| world.put(stack, 2, "a"));
+    for stack in ["zero", "one", "row", "live"] {
+        world.put(stack, 2, "a");
+    }
     world.write("state/stacks/lost/terraform.tfstate", state("L", 3, "a"));
     world.sh("tgstate encrypt; tgstate migrate row; rm .tgstate.ledger.yaml; tgstate encrypt; tgstate migrate one live; rm -r stacks/{zero,one,row}");
     world.expect(
@@ -293,8 +298,9 @@ fn an_audit_compares_with_a_revision_a_checkout_or_a_backup() {
         (state("L", 5, "aB"), 3, "same serial 5: terraform_data.b"),
     ] {
         world.set_row("a", &row);
-        ["HEAD", "../before", "../backup"]
-            .map(|earlier| world.expect(code, &format!("tgstate verify --against {earlier}"), &[word]));
+        for earlier in ["HEAD", "../before", "../backup"] {
+            world.expect(code, &format!("tgstate verify --against {earlier}"), &[word]);
+        }
     }
     world.expect(3, "tgstate verify --against HEAD^", &["nothing was compared"]);
     world.expect(1, "tgstate verify --against=--output=x", &["neither a folder nor a git revision"]);

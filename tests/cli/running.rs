@@ -10,7 +10,7 @@ fn l1_state_is_encrypted_however_the_command_ends() {
     world.write("stacks/a/bad.tf", "resource \"terraform_data\" \"bad\" {\n  depends_on = [terraform_data.a]\n  provisioner \"local-exec\" {\n    command = \"false\"\n  }\n}\n");
     world.expect(1, APPLY, &["encrypted serial"]);
     assert!(digest(&world.sops("a")).ends_with(":abad"));
-    world.sh("rm stacks/a/bad.tf; tgstate run a -- terragrunt state rm terraform_data.bad; tgstate run a -- terragrunt taint terraform_data.a");
+    world.sh("rm stacks/a/bad.tf; tgstate run a -- terragrunt state rm terraform_data.bad; tgstate run a -- terragrunt run -- taint terraform_data.a");
     assert!(world.sops("a").contains("tainted"));
     assert_eq!(world.sh("ls -A state/stacks/a"), "terraform.tfstate.enc");
     world.expect(2, "tgstate run a -- terragrunt plan -detailed-exitcode", &[]);
@@ -84,6 +84,8 @@ fn l14_l18_tier_1_gets_credentials_and_never_starts_on_a_lost_database() {
     let world = World::new(&[], &["a"]).database();
     let with_password = world.env["PG_CONN_STR"].replace('@', &format!(":{}@", world.env["PGPASSWORD"]));
     let world = world.with("PG_CONN_STR", with_password).without("PGPASSWORD").with("TF_CLI_ARGS_plan", "-no-color");
+    world.sh("cd stacks/a; terragrunt apply -auto-approve; grep -rq MARKER .");
+    world.resources("a", "ab");
     world.sh("tgstate run a -- terragrunt plan -out=saved; tgstate run a -- terragrunt apply saved");
     assert_eq!(world.run("grep -r MARKER .").code, 1, "the password is in no file");
     assert_eq!(

@@ -67,7 +67,9 @@ fn no_marker_leaks_from_any_command_or_failure() {
             "{said}"
         );
     };
-    ["zero", "one"].map(|stack| world.put(stack, 2, "ab"));
+    for stack in ["zero", "one"] {
+        world.put(stack, 2, "ab");
+    }
     run_all(&user);
     user.sh("tgstate verify");
     assert_eq!(

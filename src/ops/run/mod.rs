@@ -154,6 +154,13 @@ impl Run<'_> {
         let repo = self.job.repo;
         let prepared = |stack: &&Stack| lock(&self.before).keys().any(|(path, _)| *path == stack.path);
         let database = repo.database_variables(&self.job.stacks.iter().filter(prepared).collect::<Vec<_>>())?;
+        // A checkout remembers the connection string, with whatever password it had then.
+        let conn_str = database.first().map(|(_, text)| text.expose());
+        for stack in &self.job.stacks {
+            if lock(&self.before).iter().any(|((path, _), before)| *path == stack.path && before.state.is_some()) {
+                repo.forget_old_backend(stack, store::own_conn_str(stack).or(conn_str))?;
+            }
+        }
         child.envs([repo.vault_variables(), database].concat().iter().map(|(name, value)| (name, value.expose())));
         let is_set = |name: &str| env::var(name).is_some_and(|args| args.contains("-lock-timeout"));
         for name in LOCKING

@@ -51,7 +51,7 @@ impl Door<'_> {
         let stored = Version { file: Some(path.to_owned()), ..slot.seal_over(&next, current, &key)? };
         let text = stored.sealed.as_ref().map_or("", |sealed| &sealed.envelope.text);
         let mut staged = Staged::new(path, &[text.as_bytes()], fs::SHARED)?;
-        self.keep(current, verdict)?;
+        self.keep(current, intent.overrides(verdict))?;
         if intent.from_plaintext {
             slot.record_base(&slot.plaintext_path(), &stored)?;
         }
@@ -84,7 +84,7 @@ impl Door<'_> {
             if unchanged.is_some() {
                 slot.record_base(path, incoming)?;
             } else {
-                self.keep(found.current(), verdict)?;
+                self.keep(found.current(), intent.overrides(verdict))?;
                 let staged = Staged::new(path, &[incoming.text().as_bytes()], fs::PRIVATE)?;
                 let (inode, locked) = (staged.inode()?, self.locked(path)?);
                 slot.change_base(path, incoming, inode, || locked.replace(staged))?;

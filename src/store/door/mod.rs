@@ -48,6 +48,14 @@ pub struct Intent {
     pub refresh: Refresh,
     /// The incoming state is the slot's plaintext, whose base the result becomes.
     pub from_plaintext: bool,
+    /// The incoming state is an accepted rollback under a new serial: an override, although it is judged to advance.
+    pub rollback: bool,
+}
+
+impl Intent {
+    fn overrides(self, verdict: Verdict) -> bool {
+        self.rollback || verdict.refuses()
+    }
 }
 
 /// Proof that a place holds a state. Only the door makes one, and removing a source takes one.
@@ -152,26 +160,25 @@ impl<'a> Door<'a> {
     }
 
     /// Writes a state to where the slot's HCL has it. In Tier 0 the plaintext follows, if there is one or is to be.
-    pub fn put(&mut self, incoming: &Version, accept: Option<Verdict>, with_plaintext: bool) -> Result<Receipt> {
+    pub fn put(&mut self, incoming: &Version, intent: Intent, with_plaintext: bool) -> Result<Receipt> {
         let (home, plain) = (self.slot.home(), self.slot.plain());
         let mut incoming = incoming.clone();
         let working = if self.slot.stack.tier() == Some(0) { self.read(&plain)? } else { Found::Nothing };
         if let Some(working) = working.current()
-            && self.admit(&incoming, Some(working), accept)? != Verdict::Same
+            && self.admit(&incoming, Some(working), intent.accept)? != Verdict::Same
             && working.lineage == incoming.lineage
         {
             incoming.state.adopt(working);
         }
-        let mut receipt =
-            self.write(&home, &incoming, Intent { accept, recording: Recording::Raise, ..Intent::default() })?;
+        let mut receipt = self.write(&home, &incoming, Intent { recording: Recording::Raise, ..intent })?;
         if !matches!(working, Found::Nothing) || with_plaintext && self.slot.stack.tier() == Some(0) {
-            receipt.wrote |= self.write(&plain, &receipt.stored, Intent { accept, ..Intent::default() })?.wrote;
+            receipt.wrote |= self.write(&plain, &receipt.stored, intent)?.wrote;
         }
         Ok(receipt)
     }
 
-    fn keep(&self, displaced: Option<&Version>, verdict: Verdict) -> Result<()> {
-        let reason = if verdict.refuses() { Reason::Overridden } else { Reason::Advanced };
+    fn keep(&self, displaced: Option<&Version>, overridden: bool) -> Result<()> {
+        let reason = if overridden { Reason::Overridden } else { Reason::Advanced };
         displaced.map_or(Ok(()), |displaced| self.slot.keep(displaced, reason))
     }
 }

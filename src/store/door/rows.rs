@@ -35,10 +35,11 @@ impl Door<'_> {
             }
             let displaced = found.current().filter(|current| !current.is_placeholder());
             if let Some(displaced) = displaced.filter(|displaced| kept != Some(displaced.id())) {
-                self.keep(Some(displaced), verdict)?;
+                self.keep(Some(displaced), intent.overrides(verdict))?;
                 kept = Some(displaced.id());
             }
-            let keep = displaced.map_or(Keep::No, |_| if verdict.refuses() { Keep::Must } else { Keep::IfAllowed });
+            let keep =
+                displaced.map_or(Keep::No, |_| if intent.overrides(verdict) { Keep::Must } else { Keep::IfAllowed });
             let swap = Swap { table, name: &slot.workspace, from: found.text(), to: Some(incoming.text()), keep };
             Ok(server.swap(&swap, catalog)?.then_some(receipt))
         })

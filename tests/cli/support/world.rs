@@ -214,7 +214,12 @@ impl World {
     /// Another clone, which pulls from this one.
     pub fn clone_as(&self, name: &str) -> Self {
         self.sh(&format!("git clone -q --template= . ../{name}"));
-        Self { dir: self.dir.with_file_name(name), ..self.clone() }
+        self.at(&format!("../{name}"))
+    }
+
+    /// The same user in another folder.
+    pub fn at(&self, dir: &str) -> Self {
+        Self { dir: self.dir.join(dir).canonicalize().unwrap(), ..self.clone() }
     }
 }
 
