@@ -59,7 +59,7 @@ pub struct Stacks {
     /// Paths, folder names or globs [default: the stack here, else all below]
     #[arg(value_name = "STACK")]
     pub patterns: Vec<String>,
-    /// Cover this workspace only
+    /// Cover this workspace only; for `run`, select it
     #[arg(long, value_name = "NAME")]
     pub workspace: Option<String>,
 }

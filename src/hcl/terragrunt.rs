@@ -132,6 +132,15 @@ impl Evaluator<'_> {
                             dependency.insert(attribute.key.to_string(), self.element(at, &attribute.value)?);
                         }
                     }
+                    "dependencies" => {
+                        let paths = self.attributes(at, &block.body)?.remove("paths").unwrap_or(Value::Null);
+                        let all = section(&mut config, "dependencies")?;
+                        let both = |earlier: Value| {
+                            Value::deferred(earlier.list().and_then(|a| Ok(Value::List([a, paths.list()?].concat()))))
+                        };
+                        let merged = all.remove("paths").map(both);
+                        all.insert("paths".into(), merged.unwrap_or(paths));
+                    }
                     "terraform" => {
                         let terraform = section(&mut config, "terraform")?;
                         terraform.extend(self.attributes(at, &block.body)?);

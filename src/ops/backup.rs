@@ -12,7 +12,7 @@ use super::{Entry, Job, Report, orphans};
 use crate::error::{Result, error};
 use crate::pg::{Server, Snapshot};
 use crate::stack::Stack;
-use crate::state::Standing;
+use crate::state::{Relation, Standing};
 use crate::store::{Door, Intent, Manifest, ManifestEntry, Place, Refresh, Role, Slot, Version};
 use crate::threads::{self, lock};
 use crate::{fs, notice};
@@ -104,9 +104,11 @@ impl Backup<'_> {
         entry.describe(&live);
         let mut refresh = Refresh::Recipients;
         if let Some(earlier) = earlier.current() {
-            // Backups skip versions, so no record links them. A higher serial is a later state, a destroy included.
+            // Backups skip versions, so a higher serial counts as a later state, a destroy included, unless Tier 0's
+            // own record shows a fork that would drop something.
+            let forked = live.relation_to(earlier) == Relation::Diverged && !earlier.missing_from(&live).is_empty();
             live.state.descent.standing = Standing::Loose;
-            if live.lineage == earlier.lineage && live.serial > earlier.serial {
+            if live.lineage == earlier.lineage && live.serial > earlier.serial && !forked {
                 live.state.adopt(earlier);
             }
             if live.text() != earlier.text() {

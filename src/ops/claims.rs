@@ -1,7 +1,7 @@
 //! Which stacks use which rows and files. Two stacks on one state destroy each other's resources.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::Job;
 use crate::error::{Result, error};
@@ -35,7 +35,7 @@ impl Claims {
         let mut claims: HashMap<_, Vec<_>> = HashMap::new();
         for stack in stacks.filter(|stack| stack.tier().is_some()) {
             let (files, local) = (repo.files(stack), stack.tier() == Some(0));
-            let mut keys = vec![(Key::Path(files.path), local), (Key::Path(files.workspace_dir), local)];
+            let mut keys = vec![(path_key(&files.path), local), (path_key(&files.workspace_dir), local)];
             if let Backend::Pg(pg) = &stack.backend {
                 keys.push((table_key(repo, stack, table_of(pg)), true));
             }
@@ -48,8 +48,8 @@ impl Claims {
     pub fn rival(&self, slot: &Slot<'_>, place: &Place) -> Option<&(String, bool)> {
         let key = match (place, place.plaintext_path()) {
             (Place::Row(table), _) => table_key(slot.repo, slot.stack, table.clone()),
-            (_, path) if slot.workspace == DEFAULT_WORKSPACE => Key::Path(path?),
-            (_, path) => Key::Path(path?.ancestors().nth(2)?.to_owned()),
+            (_, path) if slot.workspace == DEFAULT_WORKSPACE => path_key(&path?),
+            (_, path) => path_key(path?.ancestors().nth(2)?),
         };
         self.0.get(&key)?.iter().filter(|(path, _)| *path != slot.stack.path).max_by_key(|(_, home)| *home)
     }
@@ -64,6 +64,10 @@ impl Claims {
             .refused("shared")
             .hint("give each stack its own schema_name or path"))
     }
+}
+
+fn path_key(path: &Path) -> Key {
+    Key::Path(crate::fs::resolve(path))
 }
 
 fn table_key(repo: &Repo, stack: &Stack, table: Table) -> Key {

@@ -56,13 +56,9 @@ pub(super) fn encrypt_slot(
     // The plaintext may be the only copy with all the digits that stock sops rounded.
     if remove.is_some()
         && let Ok(Found::State(stored)) = door.read(&slot.sealed())
-        && stored.rounded
+        && plaintext.is_more_exact_than(&stored)
     {
-        let mut as_written = stored.state.clone();
-        as_written.rounded = false;
-        if !as_written.same_as(plaintext) {
-            intent.refresh = Refresh::Always;
-        }
+        intent.refresh = Refresh::Always;
     }
     let receipt = door.write(&slot.sealed(), plaintext, intent).map_err(cure)?;
     entry.conclude(&receipt, "encrypted");

@@ -149,7 +149,7 @@ fn common_ancestor(slot: &Slot<'_>, ours: &Version, theirs: &Version) -> Option<
     let candidates = slot
         .base_version(&slot.plaintext_path())
         .into_iter()
-        .chain(moments.iter().take(200).filter_map(|moment| slot.load(moment).ok()));
+        .chain(moments.iter().take(crate::store::HISTORY_DEPTH).filter_map(|moment| slot.load(moment).ok()));
     let mut found: Option<Version> = None;
     for candidate in candidates {
         if Some(&candidate.mark()) == best {

@@ -90,7 +90,8 @@ pub(super) fn find(job: &Job<'_>) -> Vec<Orphan> {
         .stacks
         .iter()
         .flat_map(|stack| repo.layouts(stack).unwrap_or_default().into_iter().chain([repo.files(stack)]));
-    let claimed: HashSet<_> = layouts.flat_map(|files| [files.path, files.workspace_dir]).collect();
+    let claimed: HashSet<_> =
+        layouts.flat_map(|files| [files.path, files.workspace_dir]).map(|path| fs::resolve(&path)).collect();
     let _ = repo.finder.walk(&repo.root, &mut |dir, entries| {
         let is_backup = entries.iter().any(|entry| fs::name(entry) == "manifest.json");
         for file in entries.iter().filter(|_| !repo.finder.is_excluded(dir)) {

@@ -95,7 +95,7 @@ fn restore_slot(
         if again.same_as(newest) && accept.is_some() {
             version = Version::clone(newest);
         } else {
-            door.admit(&version, Some(newest), accept).map_err(cure)?;
+            door.admit(&version, Some(newest), intent).map_err(cure)?;
             let serial = newest.serial.max(slot.floor()?.map_or(0, |floor| floor.serial)).saturating_add(1);
             entry.remark(format!("serial {} stored as {serial}", version.serial));
             let mut renumbered = Version::new(version.with_serial(serial)?, &version.label);

@@ -30,7 +30,7 @@ pub fn unlock(job: &Job<'_>, clear_serial: bool, confirm: Confirm<'_>) -> Result
         entry.outcome = "free";
         match slot.home() {
             Place::Row(table) => unlock_row(slot, &table, entry, &agree)?,
-            _ => unlock_vault(slot, entry, clear_serial, &agree)?,
+            _ => unlock_vault(job, slot, entry, clear_serial, &agree)?,
         }
         // The kernel frees these with their process, so they are never stale.
         let local = crate::fs::state_holder(&slot.plaintext_path()).or_else(|| slot.repo.lock_holder(&slot.stack.dir));
@@ -61,7 +61,7 @@ fn unlock_row(slot: &Slot<'_>, table: &crate::pg::Table, entry: &mut Entry, agre
     })
 }
 
-fn unlock_vault(slot: &Slot<'_>, entry: &mut Entry, clear_serial: bool, agree: Agree<'_>) -> Result<()> {
+fn unlock_vault(job: &Job<'_>, slot: &Slot<'_>, entry: &mut Entry, clear_serial: bool, agree: Agree<'_>) -> Result<()> {
     let Some(pattern) = &slot.repo.config.vault.lock else { return Ok(()) };
     let mut lock = slot.repo.vault.read_lock(&pattern.fill(&slot.stack.path))?;
     let mut change = false;
@@ -69,17 +69,17 @@ fn unlock_vault(slot: &Slot<'_>, entry: &mut Entry, clear_serial: bool, agree: A
         change |=
             agree(entry, format!("held by {holder}"), "If that run is still applying, another can fork the state.")?;
     }
-    match lock.marks.get(&slot.workspace).map(|mark| mark.serial) {
-        Some(serial) if clear_serial => {
-            change |= agree(
-                entry,
-                format!("a run left serial {serial}"),
-                "Whatever it applied and never pushed will be unknown to the state.",
-            )?;
-            lock.marks.remove(&slot.workspace);
+    // The lock may know of workspaces that this clone does not.
+    for (workspace, mark) in
+        lock.marks.clone().into_iter().filter(|(name, _)| job.workspace.as_ref().is_none_or(|only| only == name))
+    {
+        let left = format!("a run left serial {} in the workspace {workspace}", mark.serial);
+        if clear_serial {
+            change |= agree(entry, left, "Whatever it applied and never pushed will be unknown to the state.")?;
+            lock.marks.remove(&workspace);
+        } else if workspace == slot.workspace {
+            entry.hint = Some(format!("{left}; --clear-serial forgets it"));
         }
-        Some(serial) => entry.hint = Some(format!("the last run left serial {serial}; --clear-serial forgets it")),
-        None => {}
     }
     if change { lock.force_release() } else { Ok(()) }
 }

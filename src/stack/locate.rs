@@ -28,17 +28,22 @@ impl Finder {
         Stack { path: fs::relative(&self.root, &folder.dir), dir: folder.dir.clone(), backend, cache }
     }
 
-    /// The stacks whose outputs this one reads.
-    pub fn dependencies(&self, stack: &Stack) -> Result<Vec<Stack>> {
+    /// The stacks whose outputs this one reads, and with `ordering_too` those that merely run before it.
+    pub fn dependencies(&self, stack: &Stack, ordering_too: bool) -> Result<Vec<Stack>> {
         let Some(config) = Folder::read(&stack.dir)?.config else { return Ok(Vec::new()) };
         let dirs = self.rendered(&config, true, |config| {
             let mut dirs = Vec::new();
             for dependency in config.each("dependency")? {
                 // A switch that cannot be evaluated may be on.
                 if dependency.get_bool("enabled") != Ok(Some(false))
-                    && dependency.get_bool("skip_outputs") != Ok(Some(true))
+                    && (ordering_too || dependency.get_bool("skip_outputs") != Ok(Some(true)))
                 {
                     dirs.extend(dependency.get_string("config_path")?.map(|path| fs::resolve(&stack.dir.join(path))));
+                }
+            }
+            if ordering_too && let Some(paths) = config.get("dependencies")?.unwrap_or(&Value::Null).get("paths")? {
+                for path in paths.list()? {
+                    dirs.push(fs::resolve(&stack.dir.join(path.string()?)));
                 }
             }
             Ok(dirs)

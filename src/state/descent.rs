@@ -141,6 +141,8 @@ impl State {
         match (low.descent.standing, high.descent.standing) {
             (Standing::Edited, Standing::Stored) => Relation::Diverged,
             (Standing::Stored, _) if high.descent.reaches(low.serial) => Relation::Diverged,
+            // Its line passed through another version at that very serial.
+            _ if high.descent.ancestors.iter().any(|mark| mark.0 == low.serial) => Relation::Diverged,
             _ => Relation::Unknown,
         }
     }

@@ -113,6 +113,11 @@ impl State {
                 || json::equal_members(content(&self.text), content(&other.text), self.rounded || other.rounded))
     }
 
+    /// Of two states that are the same, whether this one has digits that stock sops took from the other.
+    pub fn is_more_exact_than(&self, other: &Self) -> bool {
+        !self.rounded && other.rounded && !self.same_as(&Self { rounded: false, ..other.clone() })
+    }
+
     /// The addresses of the resource instances that this state has and `other` lacks.
     pub fn missing_from(&self, other: &Self) -> Vec<String> {
         if other.opaque {

@@ -11,6 +11,9 @@ use crate::pg::{Creation, Server, Table};
 use crate::stack::{Backend, DEFAULT_WORKSPACE, Files, Pg, Stack};
 use crate::state::{self, Floor, State, Verdict};
 
+/// How many of a file's commits are searched for an ancestor.
+pub const HISTORY_DEPTH: usize = 1000;
+
 pub struct Slot<'a> {
     pub repo: &'a Repo,
     pub stack: &'a Stack,
@@ -90,7 +93,11 @@ impl<'a> Slot<'a> {
         }
         let mut version = self.repo.parse(text, matches!(place, Place::Sealed(_)), &label)?;
         match place {
-            Place::Plain(path) => self.trace_from_base(path, &mut version.state),
+            Place::Plain(path) => {
+                // No engine indents with tabs; `sops -d` does.
+                version.state.rounded = version.text().starts_with("{\n\t");
+                self.trace_from_base(path, &mut version.state);
+            }
             Place::Sealed(path) => version.file = Some(path.clone()),
             Place::Row(_) => {}
         }
@@ -176,7 +183,8 @@ impl<'a> Slot<'a> {
         }
     }
 
-    /// Whether an earlier commit of the file of `newer` holds `older`, where its record does not go back that far.
+    /// Whether an earlier commit of the file of `newer` holds `older`, behind a gap that stock sops has left in the
+    /// records.
     pub fn history_has(&self, newer: &Version, older: &State) -> bool {
         let search = |file: &Path| {
             let git = self.repo.git_of(file)?;
@@ -189,11 +197,16 @@ impl<'a> Slot<'a> {
             let log = theirs.or_else(|| git.log("HEAD", file, false).ok())?;
             let versions =
                 log.iter().filter_map(|revision| self.repo.version(text(&revision.blob)?, String::new()).ok());
-            Some(versions.take_while(|version| version.serial >= older.serial).any(|version| version.same_as(older)))
+            let has_gap = |version: &Version| !version.descent.reaches(older.serial);
+            let mut gap = has_gap(newer);
+            Some(versions.take(HISTORY_DEPTH).any(|version| {
+                gap |= version.serial > older.serial
+                    && has_gap(&version)
+                    && newer.descent.ancestors.contains(&version.mark());
+                gap && version.same_as(older)
+            }))
         };
-        newer.serial > older.serial
-            && !newer.descent.reaches(older.serial)
-            && newer.file.as_deref().and_then(search) == Some(true)
+        newer.serial > older.serial && newer.file.as_deref().and_then(search) == Some(true)
     }
 }
 

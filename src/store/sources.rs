@@ -192,6 +192,10 @@ impl Slot<'_> {
         let mut places = self.former_places(false)?;
         places.retain(|place| place.file().is_none_or(fs::present));
         if !places.is_empty() {
+            // Through a symbolic link, two paths are one file.
+            let own = if self.stack.tier() == Some(0) { vec![self.sealed(), self.plain()] } else { Vec::new() };
+            let mut seen: BTreeSet<_> = own.iter().filter_map(Place::file).map(fs::resolve).collect();
+            places.retain(|place| place.file().is_none_or(|file| seen.insert(fs::resolve(file))));
             let ledger = self.repo.ledger.saved()?;
             let ours = |path: &String| {
                 *path == self.stack.path || matches!(self.origin, Some(Origin::Stack(old)) if old == path)

@@ -151,6 +151,9 @@ fn exact_digits_outlive_a_file_that_stock_sops_rounded() {
     world.refuses(0, "tgstate decrypt", &["same"]);
     world.sh("tgstate encrypt --remove; tgstate decrypt");
     assert_eq!(world.read(&plain("a")), exact);
+    world.write(&plain("a"), world.sops("a").replace("9007199254740993", "9007199254740992"));
+    world.sh("tgstate encrypt; tgstate decrypt");
+    assert_eq!(world.read(&plain("a")), exact);
 }
 
 #[test]

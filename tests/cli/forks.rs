@@ -140,3 +140,35 @@ fn diff_shows_addresses_and_never_a_sensitive_value() {
     }
     world.expect(0, "tgstate diff", &["no difference"]);
 }
+
+#[test]
+fn a_merge_with_stock_sops_versions_is_an_ordinary_pull_for_others() {
+    let (ours, theirs) = clones();
+    theirs.put_with_sops("a", &state("L", 11, "abx"));
+    theirs.commit();
+    let third = theirs.clone_as("third");
+    third.sh("tgstate decrypt");
+    theirs.put_with_sops("a", &state("L", 12, "aby"));
+    theirs.commit();
+    publish(&ours, 11, "abo");
+    ours.sh("git pull -q || tgstate merge; git commit -q --no-edit");
+    third.sh("git pull -q ../repo; tgstate decrypt");
+    assert_eq!(digest(&third.read(&plain("a"))), "13:aboy");
+}
+
+#[test]
+fn a_fork_that_a_record_proves_replaces_neither_a_row_nor_a_backup() {
+    let (ours, theirs) = clones();
+    publish(&theirs, 11, "aB");
+    publish(&theirs, 12, "aBt");
+    ours.put("a", 11, "abo");
+    ours.sh("tgstate encrypt; tgstate backup --to ../backup");
+    theirs.expect(3, "tgstate backup --to ../backup", &["forked", "terraform_data.o"]);
+
+    let ours = ours.database();
+    ours.tier0(&[]);
+    ours.sh("git checkout -q state; rm state/stacks/a/*.tfstate; tgstate migrate");
+    ours.set_row("a", &state("L", 11, "Ab"));
+    ours.sh(&format!("cp ../theirs/{0} {0}", enc("a")));
+    ours.refuses(3, "tgstate migrate", &["forked"]);
+}

@@ -191,3 +191,27 @@ fn verify_holds_rows_to_the_ledger_and_record_adopts() {
     world.without("PG_CONN_STR").expect(1, "tgstate verify a", &["no PostgreSQL connection"]);
     world.expect(0, "tgstate migrate zero", &["no stack here selects the pg backend"]);
 }
+
+#[test]
+fn a_source_that_falls_short_of_the_ledger_stays() {
+    let world = World::new(&[], &["a"]).database();
+    world.put("a", 9, "a");
+    world.sh("tgstate migrate");
+    world.set_row("a", &state("L", 4, "a"));
+    world.put("a", 5, "a");
+    world.refuses(3, "tgstate migrate", &["behind the ledger"]);
+    world.sh("tgstate migrate a --accept behind; tgstate verify");
+}
+
+#[test]
+fn a_linked_folder_does_not_make_the_live_state_a_leftover() {
+    let world = World::new(&["a", "b"], &[]);
+    world.sh("mkdir -p volume/stacks; ln -s volume state; ln -s ../../stacks/a state/stacks/a");
+    for stack in ["a", "b"] {
+        world.put(stack, 2, "a");
+    }
+    world.sh("tgstate encrypt");
+    world.refuses(0, "tgstate migrate; tgstate verify", &[]);
+    world.refuses(3, "tgstate retire volume/stacks/b/terraform.tfstate", &["state of stacks/b"]);
+    assert!(world.json("status").get("orphans").is_none());
+}

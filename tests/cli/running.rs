@@ -184,3 +184,34 @@ fn bootstrap_prepares_a_shallow_clone() {
         &["unavailable", "decrypted"],
     );
 }
+
+#[test]
+fn l12_workspaces_external_dependencies_and_cached_copies() {
+    let world = World::new(&["a", "b"], &[]).vault();
+    world.write(".tgstate.yaml", format!("vault:\n  lock: secret/{}/{{name}}\n", world.name));
+    world.resources("a", "");
+    world.sh("echo '# nothing yet' >stacks/a/main.tf; tgstate run a -- terragrunt apply -auto-approve");
+    for stack in ["a", "b"] {
+        world.apply(stack, "a");
+    }
+    let default = world.read(&enc("a"));
+    world.sh("tgstate run a --workspace dev -- terragrunt apply -auto-approve; test -s state/stacks/a/terraform.tfstate.d/dev/*.enc");
+    assert_eq!(world.read(&enc("a")), default);
+    world.expect(
+        0,
+        "tgstate run a -- terragrunt run -- workspace delete -force dev",
+        &["tgstate retire stacks/a --workspace dev"],
+    );
+    world.sh("tgstate retire stacks/a --workspace dev; printf 'dependencies {\n paths = [\"../b\"]\n}\n' >>stacks/a/terragrunt.hcl");
+    world.sh("cd stacks/a; tgstate run -- terragrunt run --all --queue-include-external -- plan -detailed-exitcode");
+
+    world.write(
+        "own/terragrunt.hcl",
+        world
+            .read("root.hcl")
+            .replace("${get_repo_root()}/state/${path_relative_to_include()}", "${get_terragrunt_dir()}")
+            .replace("local.name) ?", "\"a\") ?"),
+    );
+    world.sh("cp stacks/a/main.tf own; tgstate run own -- terragrunt apply -auto-approve; tgstate run own -- terragrunt plan -detailed-exitcode");
+    assert_eq!(world.sh("find own -name terraform.tfstate -not -path '*/.terraform/*'"), "");
+}

@@ -130,9 +130,10 @@ impl<'a> Locks<'a> {
             )))
     }
 
-    pub fn set_mark(&self, slot: &Slot<'_>, state: Floor) {
+    pub fn set_mark(&self, slot: &Slot<'_>, state: Option<Floor>) {
         if let Some(remote) = lock(&self.remote).get_mut(&slot.stack.path) {
-            remote.marks.insert(slot.workspace.clone(), state);
+            remote.marks.remove(&slot.workspace);
+            remote.marks.extend(state.map(|state| (slot.workspace.clone(), state)));
         }
     }
 

@@ -55,7 +55,7 @@ pub fn run(
     let (program, args) = command.split_first().ok_or_else(|| error!("there is no command after `--`"))?;
     let scope = scope::find(repo, patterns, command)?;
     let run = Run {
-        job: Job { workspace, commit, ..Job::new(repo, scope.stacks) },
+        job: Job { commit, ..Job::new(repo, scope.stacks) },
         dependencies: scope.dependencies,
         before: Mutex::default(),
     };
@@ -66,6 +66,8 @@ pub fn run(
 
     let mut child = Command::new(program);
     child.args(args).current_dir(&scope.dir).env("PWD", &scope.dir);
+    // Every workspace is prepared all the same, since the command may select another.
+    child.envs(workspace.map(|name| ("TF_WORKSPACE", name)));
     let ready = if prepared.exit_code() == 0 { run.environment(&mut child).map(|()| true) } else { Ok(false) };
     let ran = ready.and_then(|ready| {
         (ready && !repo.options.dry_run).then(|| locks.renewing(|| signals.supervise(&mut child))).transpose()
@@ -114,11 +116,7 @@ impl Run<'_> {
             }
             workspaces => workspaces?,
         };
-        let unseen: Vec<_> = locks
-            .marks(stack)
-            .into_keys()
-            .filter(|name| job.workspace.is_none() && !workspaces.contains(name))
-            .collect();
+        let unseen: Vec<_> = locks.marks(stack).into_keys().filter(|name| !workspaces.contains(name)).collect();
         workspaces.extend(unseen);
         Ok(job.each_of(stack, &workspaces, |slot, entry| {
             let mut door = Door::open(slot)?;
@@ -140,7 +138,13 @@ impl Run<'_> {
                     (survey.version(Role::Plaintext).is_some(), store::backups(&path)?);
             }
             lock(&self.before).insert((stack.path.clone(), slot.workspace.clone()), before.clone());
-            if local && survey.version(Role::Stored).is_some() && (survey.stale || !before.had_plaintext) {
+            if local
+                && survey.version(Role::Stored).is_some()
+                && (survey.stale
+                    || survey.version(Role::Plaintext).is_none_or(|plain| {
+                        plain.rounded && !survey.faults.iter().any(|fault| fault.outcome() == "unencrypted")
+                    }))
+            {
                 decrypt::decrypt_slot(slot, entry, None)?;
             }
             if before.state.is_none() && !dependency && slot.workspace == crate::stack::DEFAULT_WORKSPACE {
@@ -205,25 +209,26 @@ impl Run<'_> {
         } else {
             None
         };
-        Ok(job.each_of(stack, &job.repo.workspaces(stack, None, false)?, |slot, entry| {
+        let mut workspaces = job.workspaces(stack, false)?;
+        let deleted: Vec<_> = locks.marks(stack).into_keys().filter(|name| !workspaces.contains(name)).collect();
+        workspaces.extend(deleted);
+        Ok(job.each_of(stack, &workspaces, |slot, entry| {
             entry.outcome = "same";
-            // A workspace that was not prepared is new, unless the run was for another or never started.
-            let Some(before) = before(slot).or_else(|| (ran && job.workspace.is_none()).then(Before::default)) else {
+            // A workspace that was not prepared is new, unless the command never started.
+            let Some(before) = before(slot).or_else(|| ran.then(Before::default)) else {
                 return Ok(());
             };
             if before.had_plaintext && (dependency || !ran) {
                 return Ok(());
             }
-            let stored = finish_file(slot, entry, &before);
-            if let Some((lineage, serial)) = entry.lineage.clone().zip(entry.serial).filter(|_| ran) {
-                locks.set_mark(slot, Floor { lineage, serial });
-            }
-            stored.and_then(|()| if ran { check_errored(slot) } else { Ok(()) })
+            finish_file(slot, entry, &before, ran.then_some(locks))?;
+            if ran { check_errored(slot) } else { Ok(()) }
         }))
     }
 }
 
-fn finish_file(slot: &Slot<'_>, entry: &mut Entry, before: &Before) -> Result<()> {
+/// With `locks`, leaves word of the state in Vault's lock, even if it cannot be encrypted.
+fn finish_file(slot: &Slot<'_>, entry: &mut Entry, before: &Before, locks: Option<&Locks<'_>>) -> Result<()> {
     let path = slot.plaintext_path();
     let found = Door::open(slot).and_then(|mut door| door.protect(&path).and_then(|()| door.read(&slot.plain())));
     let kept = |error: Error| {
@@ -233,8 +238,20 @@ fn finish_file(slot: &Slot<'_>, entry: &mut Entry, before: &Before) -> Result<()
     let state = match found.map_err(kept)? {
         Found::State(state) => state,
         Found::Empty(_) if before.state.is_some() => return Err(kept(error!("the command left it empty").corrupt())),
+        Found::Nothing if before.state.is_some() && !slot.sealed().file().is_some_and(fs::present) => {
+            locks.iter().for_each(|locks| locks.set_mark(slot, None));
+            warning!(
+                "{}: the command deleted the state; if that was meant, run {}",
+                slot.stack.path,
+                slot.command("retire", "")
+            );
+            return Ok(());
+        }
         Found::Empty(_) | Found::Nothing => return Ok(()),
     };
+    if !state.is_placeholder() && before.state.as_ref().is_none_or(|floor| floor.objection(&state.floor()).is_none()) {
+        locks.iter().for_each(|locks| locks.set_mark(slot, Some(state.floor())));
+    }
     // A run that changed nothing changes no tracked file.
     let recording =
         if before.state == Some(state.floor()) && !before.had_plaintext { Recording::Leave } else { Recording::Enter };

@@ -41,18 +41,21 @@ pub(super) fn find(repo: &Repo, patterns: &[String], command: &[OsString]) -> Re
         (_, true) => stacks.extend(repo.finder.holding(&target)?),
         _ => {}
     }
-    if all && words.iter().any(|word| word.contains("graph")) || words.contains(&"--graph") {
+    // These reach stacks that no folder or dependency leads to.
+    if words.contains(&"--graph") || words.iter().any(|word| word.starts_with("--filter") && program == "terragrunt") {
         stacks.extend(repo.finder.below(&repo.root, true)?);
     }
     stacks.sort_by(|a, b| a.path.cmp(&b.path));
     stacks.dedup_by(|a, b| a.path == b.path);
 
     // Terragrunt applies external dependencies too when it is told to.
-    let applies_them = words.iter().any(|word| word.contains("include-external"));
+    let applies_them = words.iter().any(|word| word.contains("include-external"))
+        || variable(["TG_QUEUE_INCLUDE_EXTERNAL", "TERRAGRUNT_INCLUDE_EXTERNAL_DEPENDENCIES"])
+            .is_some_and(env::is_true);
     let (mut dependencies, mut next) = (Vec::new(), 0);
     while let Some(stack) = stacks.get(next) {
         let read = if stack.tier().is_some() || matches!(stack.backend, crate::stack::Backend::Other(_)) {
-            repo.finder.dependencies(stack)
+            repo.finder.dependencies(stack, applies_them)
         } else {
             Ok(Vec::new())
         };

@@ -20,7 +20,7 @@ impl Door<'_> {
             .read(&place)
             .map_err(|error| error.or_hint("nothing was written; restore the file from git, or move it away"))?;
         let (current, old) = (found.current(), found.current().and_then(|current| current.sealed.as_deref()));
-        let verdict = self.admit(incoming, current, intent.accept)?;
+        let verdict = self.admit(incoming, current, intent)?;
         let unchanged = current.filter(|_| verdict == Verdict::Same);
         let leave = |current: &Version| {
             if intent.from_plaintext && !self.dry_run() {
@@ -64,7 +64,7 @@ impl Door<'_> {
         let found = self.read(&Place::Plain(path.to_owned()));
         let found = found
             .map_err(|error| error.or_hint("nothing was written; move the file away if it holds nothing of value"))?;
-        let verdict = self.admit(incoming, found.current(), intent.accept)?;
+        let verdict = self.admit(incoming, found.current(), intent)?;
         match found.current().is_none().then(|| slot.unheeded_base(incoming)).flatten() {
             Some((Verdict::Forked, base)) if intent.accept != Some(Verdict::Forked) => {
                 return Err(refusal(Verdict::Forked, incoming, Some(&base), None));
@@ -78,7 +78,8 @@ impl Door<'_> {
             }
             _ => {}
         }
-        let unchanged = found.current().filter(|_| verdict == Verdict::Same);
+        let unchanged =
+            found.current().filter(|current| verdict == Verdict::Same && !incoming.is_more_exact_than(current));
         if !self.dry_run() {
             self.protect(path)?;
             if unchanged.is_some() {

@@ -112,16 +112,18 @@ impl<'a> Door<'a> {
     }
 
     /// Judges, and fails unless the write may go on.
-    pub fn admit(&self, incoming: &Version, current: Option<&Version>, accept: Option<Verdict>) -> Result<Verdict> {
+    pub fn admit(&self, incoming: &Version, current: Option<&Version>, intent: Intent) -> Result<Verdict> {
         let vacant = current.is_none_or(|current| current.is_placeholder());
-        let floor = if vacant { self.slot.floor()? } else { None };
+        let raises = intent.recording == Recording::Raise && intent.accept.is_none();
+        let floor = if vacant || raises { self.slot.floor()? } else { None };
         let verdict = self.slot.judge(incoming, current, floor.as_ref());
         debug!("{}: {} (serial {}): {}", self.slot.stack.path, incoming.label, incoming.serial, verdict.name());
-        if verdict.refuses() && accept != Some(verdict) {
-            Err(refusal(verdict, incoming, current, floor.as_ref()))
-        } else {
-            Ok(verdict)
+        if verdict.refuses() && intent.accept != Some(verdict) {
+            return Err(refusal(verdict, incoming, current, floor.as_ref()));
         }
+        // An advance that still falls short of the ledger would be a success that `verify` fails.
+        let short = floor.as_ref().filter(|_| raises).and_then(|floor| floor.objection(&incoming.floor()));
+        short.map_or(Ok(verdict), |verdict| Err(refusal(verdict, incoming, None, floor.as_ref())))
     }
 
     pub fn write(&mut self, place: &Place, incoming: &Version, intent: Intent) -> Result<Receipt> {
@@ -165,7 +167,7 @@ impl<'a> Door<'a> {
         let mut incoming = incoming.clone();
         let working = if self.slot.stack.tier() == Some(0) { self.read(&plain)? } else { Found::Nothing };
         if let Some(working) = working.current()
-            && self.admit(&incoming, Some(working), intent.accept)? != Verdict::Same
+            && self.admit(&incoming, Some(working), intent)? != Verdict::Same
             && working.lineage == incoming.lineage
         {
             incoming.state.adopt(working);

@@ -86,12 +86,21 @@ impl Door<'_> {
             .map_err(|error| error.within("the plaintext stays, since you could not get it back"))?;
         self.slot.repo.save_ledger()?;
         self.remove_backups(&path, spared)?;
+        // Terragrunt copies the stack's folder into its cache, with any state that lies in it.
+        for dir in self.slot.stack.cache_dirs()? {
+            let Ok(copy) = path.strip_prefix(&self.slot.stack.dir).map(|inside| dir.join(inside)) else { break };
+            self.remove_copies([backups(&copy)?, Vec::from_iter(copy.exists().then_some(copy))].concat())?;
+        }
         self.known.remove(&place);
         self.locked(&path)?.remove()
     }
 
     fn remove_backups(&self, plaintext: &Path, spared: &[PathBuf]) -> Result<()> {
-        for file in backups(plaintext)?.iter().filter(|file| !spared.contains(file)) {
+        self.remove_copies(backups(plaintext)?.into_iter().filter(|file| !spared.contains(file)).collect())
+    }
+
+    fn remove_copies(&self, files: Vec<PathBuf>) -> Result<()> {
+        for file in &files {
             match self.slot.repo.version_of_file(file) {
                 Ok(version) if !self.slot.has_kept(version.id())? => self.slot.keep(&version, Reason::Advanced)?,
                 Err(error) if file.metadata().is_ok_and(|meta| meta.len() > 0) => {

@@ -16,7 +16,7 @@ impl Door<'_> {
         let (slot, server) = (self.slot, self.slot.server()?);
         let mut kept = None;
         self.until_settled(&server, table, |catalog, found| {
-            let verdict = self.admit(incoming, found.current(), intent.accept);
+            let verdict = self.admit(incoming, found.current(), intent);
             let (Ok(verdict), false) = (verdict.clone(), matches!(verdict, Ok(Verdict::Same))) else {
                 // An apply in progress may be about to change the answer.
                 self.check_free(&server, table, false)?;
