@@ -22,6 +22,8 @@ use world::{World, enc, plain};
 const FORGET: &str = "rm -rf .git/tgstate .tgstate.ledger.yaml";
 const NO_ENC: &str = "rm -rf .git/tgstate .tgstate.ledger.yaml; find state -name '*.enc' -delete";
 const NO_PLAIN: &str = "rm -rf .git/tgstate; find state -name '*.tfstate' -delete";
+/// The values in a state of 470 MB.
+const HUGE: usize = 2_560_000;
 const SOPS: &str = "sops --input-type json --output-type json";
 const EMPTY_DATABASE: &str = "psql -q \"${ADMIN%/*}/postgres\" -c \"DROP DATABASE $NAME (FORCE)\" -c \"CREATE DATABASE $NAME OWNER $NAME\" -c CHECKPOINT";
 
@@ -210,6 +212,20 @@ impl Bench {
         add("decrypt", &world, NO_PLAIN, "tgstate -q decrypt");
         add("status, Tier 0", &world, "", "tgstate status");
         add("rekey", &world, "rm -rf .git/tgstate/kept-v1", "tgstate -q rekey");
+        // What follows commits the estate several times, which for one huge file would time git for many minutes.
+        if sizes == [HUGE / 10] || sizes == [HUGE] {
+            world.sh("rm -rf .git/tgstate state/stacks/*/*.tfstate; cp ../tier1.hcl root.hcl");
+            let world = world.database_on(&self.postgres).vault_on(&self.vault);
+            add(
+                "migrate --keep-source",
+                &world,
+                &format!("{FORGET}; {EMPTY_DATABASE}"),
+                "tgstate -q migrate --keep-source",
+            );
+            add("backup", &world, "rm -rf ../backup", "tgstate -q backup --to ../backup");
+            add("restore", &world, EMPTY_DATABASE, "tgstate -q restore --from ../backup");
+            return figures;
+        }
         world.commit();
         let reset = "git checkout -q .; rm -rf .git/tgstate; find state -name '*.tfstate' -delete; tgstate -q decrypt";
         let edit = |serial: u32, key: &str| {
@@ -324,6 +340,6 @@ fn main() {
         bench.growth(("2,000 instances", &[20_000], Some(2_000)), ("20,000 instances", &[200_000], Some(20_000)));
     }
     if wanted("large") {
-        bench.growth(("290,000 values", &[290_000], None), ("2,900,000 values", &[2_900_000], None));
+        bench.growth(("47 MB", &[HUGE / 10], None), ("470 MB", &[HUGE], None));
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::error::{Kind, Result, error};
+use crate::error::{Context, Kind, Result, error};
 use crate::notice::note;
 
 /// Stacks in flight, and so the most connections to one database. More than the cores, since each waits on fsync.
@@ -41,6 +41,22 @@ pub fn map<'a, T: Sync, R: Send>(items: &'a [T], width: usize, work: impl Fn(&'a
     let mut results = results.into_inner().unwrap_or_else(PoisonError::into_inner);
     results.sort_unstable_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// The same for work that only computes, with a thread for each core.
+pub fn compute<'a, T: Sync, R: Send>(items: &'a [T], work: impl Fn(&'a T) -> R + Sync) -> Vec<R> {
+    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    map(items, if items.len() > 1 { *CORES } else { 1 }, work)
+}
+
+/// Does two things at once, so that one state keeps two cores or two disk waits going.
+pub fn both<A, B: Send>(here: impl FnOnce() -> Result<A>, beside: impl FnOnce() -> Result<B> + Send) -> Result<(A, B)> {
+    std::thread::scope(|scope| {
+        let other = std::thread::Builder::new().spawn_scoped(scope, beside).context("cannot start a thread")?;
+        let result = here();
+        let other = other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        Ok((result?, other?))
+    })
 }
 
 /// Computes each key's value once, failures included, without holding up other keys.
@@ -104,10 +120,4 @@ impl Patience {
             std::thread::sleep(pause.min(left));
         }
     }
-}
-
-/// Threads for work that only computes.
-pub fn cores() -> usize {
-    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-    *CORES
 }

@@ -54,7 +54,11 @@ fn open(global: &Global, write: Option<Write>, without_vault: bool) -> Result<&'
     // A command that only reads is a dry run, so that it can leave nothing behind.
     let options = Options { dry_run: write.is_none_or(|write| write.dry_run), lock_timeout, without_vault };
     // It lives until the process ends, which frees it faster than dropping would.
-    Ok(Box::leak(Box::new(Repo::open(".".as_ref(), options)?)))
+    let repo: &'static Repo = Box::leak(Box::new(Repo::open(".".as_ref(), options)?));
+    if write.is_some() {
+        let _ = std::thread::Builder::new().spawn(|| repo.read_ahead());
+    }
+    Ok(repo)
 }
 
 fn dispatch(command: Command, global: &Global, terminal: &Terminal) -> Result<(Report, View, Option<u8>)> {

@@ -43,7 +43,7 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
     };
     let printed = terminal.print(&text);
     if matches!(view, View::Messages) && !global.quiet {
-        for entry in report.stacks.iter().filter(|entry| entry.error.is_none()) {
+        for entry in report.stacks.iter().filter(|entry| matches!(entry.outcome, "encrypted" | "recorded")) {
             terminal.line("note", format_args!("{}: {} serial {}", label(entry), entry.outcome, number(entry.serial)));
         }
     }

@@ -40,12 +40,14 @@ pub fn read_required(path: &Path) -> Result<String> {
     read_text(path, CONFIG_LIMIT)?.ok_or_else(|| error!("{} does not exist", path.display()))
 }
 
-fn read_file(file: &File, limit: u64) -> Result<String> {
+fn read_file(mut file: &File, limit: u64) -> Result<String> {
     let size = file.metadata().context("cannot read")?.len();
     check_size(size, limit)?;
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(size as usize + 1).context("cannot read")?;
-    file.take(limit + 1).read_to_end(&mut bytes).context("cannot read")?;
+    // A regular file is read whole, in one call. Only a pipe or a device can be longer than it said.
+    let read = if size > 0 { file.read_to_end(&mut bytes) } else { file.take(limit + 1).read_to_end(&mut bytes) };
+    read.context("cannot read")?;
     check_size(bytes.len() as u64, limit)?;
     decode(bytes)
 }

@@ -37,17 +37,21 @@ pub struct Staged {
 impl Staged {
     /// The caller holds a lock that covers `path`, since each path has one temporary name.
     pub fn new(path: &Path, parts: &[&[u8]], mode: u32) -> Result<Self> {
+        Self::empty(path, mode)?.fill(parts)
+    }
+
+    pub fn empty(path: &Path, mode: u32) -> Result<Self> {
         let path = if path.is_symlink() { super::resolve(path) } else { path.to_owned() };
         create_dirs(parent(&path), 0o777)?;
-        let stage = || {
-            let staged = Self::create(path.clone(), mode)?;
-            parts.iter().try_for_each(|part| (&staged.file).write_all(part))?;
-            staged.file.sync_all()?;
-            staged.read_back(parts)?;
-            crash_point();
-            io::Result::Ok(staged)
-        };
-        stage().context(format_args!("cannot write {}", path.display()))
+        Self::create(path.clone(), mode).context(format_args!("cannot write {}", path.display()))
+    }
+
+    pub fn fill(self, parts: &[&[u8]]) -> Result<Self> {
+        let written = parts.iter().try_for_each(|part| (&self.file).write_all(part));
+        let stored = written.and_then(|()| self.file.sync_all()).and_then(|()| self.read_back(parts));
+        stored.context(format_args!("cannot write {}", self.path.display()))?;
+        crash_point();
+        Ok(self)
     }
 
     fn create(path: PathBuf, mode: u32) -> io::Result<Self> {
@@ -127,9 +131,9 @@ impl Staged {
         Ok(nix::unistd::linkat(AT_FDCWD, &from, AT_FDCWD, to, AtFlags::AT_SYMLINK_FOLLOW)?)
     }
 
-    /// Moves a durable file over another in the same folder.
+    /// Moves a durable file over another. A power cut may undo the move, so the file must be valid under both names.
     pub fn promote(from: &Path, to: &Path) -> Result<()> {
-        let moved = std::fs::rename(from, to).and_then(|()| sync_parent(to));
+        let moved = std::fs::rename(from, to);
         crash_point();
         moved.context(format_args!("cannot write {}", to.display()))
     }

@@ -5,6 +5,7 @@
 mod ignore;
 mod objects;
 
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -111,17 +112,18 @@ impl Git {
         )
     }
 
-    pub fn stages(&self, path: &Path) -> Result<Stages> {
-        let mut stages = Stages::default();
-        let args = ["ls-files", "--unmerged", "-z", "--"].map(OsString::from).into_iter().chain([self.pathspec(path)]);
-        for line in self.run_with(args, &[])?.split_terminator('\0') {
-            if let [_mode, blob, stage, ..] = line.split([' ', '\t']).collect::<Vec<_>>()[..]
+    pub fn unmerged(&self) -> Result<HashMap<PathBuf, Stages>> {
+        let mut files: HashMap<_, Stages> = HashMap::new();
+        for (fields, path) in
+            self.run(&["ls-files", "--unmerged", "-z"])?.split_terminator('\0').filter_map(|line| line.split_once('\t'))
+        {
+            if let [_mode, blob, stage] = fields.split(' ').collect::<Vec<_>>()[..]
                 && let Ok(stage @ 1..=3) = stage.parse::<usize>()
             {
-                stages[stage - 1] = Some(blob.into());
+                files.entry(self.top.join(path)).or_default()[stage - 1] = Some(blob.into());
             }
         }
-        Ok(stages)
+        Ok(files)
     }
 
     /// The commit being merged, rebased or picked, while one is.

@@ -71,9 +71,7 @@ impl Backup<'_> {
     fn stack(&self, stack: &Stack, beside: Option<&Stack>) -> Result<Vec<Entry>> {
         let mut workspaces = self.job.workspaces(stack, false)?;
         if let (Place::Row(table), None) = (self.job.slot(stack, "").home(), &self.job.workspace) {
-            let more: Vec<_> =
-                self.snapshot(stack)?.names(&table)?.into_iter().filter(|name| !workspaces.contains(name)).collect();
-            workspaces.extend(more);
+            super::add_new(&mut workspaces, self.snapshot(stack)?.names(&table)?);
         }
         Ok(self.job.each_of(stack, &workspaces, |slot, entry| self.slot(slot, entry, beside)))
     }

@@ -7,17 +7,12 @@ use super::{Job, Report};
 use crate::error::{Result, error, some_of};
 use crate::fs;
 use crate::pg::Server;
-use crate::stack::{Backend, DEFAULT_WORKSPACE, Stack};
+use crate::stack::{Backend, Stack};
 use crate::store::{Repo, Slot, creation, table_of};
 
 pub fn doctor(job: &Job<'_>) -> Report {
     let (repo, mut report) = (job.repo, Report::default());
-    let slots: Vec<_> = job
-        .stacks
-        .iter()
-        .filter(|stack| stack.tier().is_some())
-        .map(|stack| job.slot(stack, DEFAULT_WORKSPACE))
-        .collect();
+    let slots = job.default_slots();
     let local: Vec<_> = slots.iter().filter(|slot| slot.stack.tier() == Some(0)).collect();
     report.check(
         "settings",
@@ -38,8 +33,9 @@ pub fn doctor(job: &Job<'_>) -> Report {
         let checks = credentials
             .map(|path| repo.vault.require_credentials(path))
             .chain(locks.map(|path| repo.vault.require_lock(&path)));
-        let checks =
-            checks.chain(transit.iter().map(|key| repo.vault.require_transit(key))).collect::<Result<Vec<()>>>();
+        let checks = checks
+            .chain(transit.iter().map(|key| repo.vault.require_transit(key, &["encrypt", "decrypt"])))
+            .collect::<Result<Vec<()>>>();
         report.check("vault capabilities", checks.map(|checks| format!("{} paths", checks.len())));
     }
     for (server, stacks) in databases(repo, &job.stacks, &mut report) {

@@ -48,7 +48,7 @@ fn list(slot: &Slot<'_>, entry: &mut Entry) -> Result<()> {
             error: loaded.err(),
         }
     };
-    let mut versions = threads::map(&moments, threads::cores(), describe);
+    let mut versions = threads::compute(&moments, describe);
     // Sources take a version at different times, so the serial orders them, within lineages by their latest use.
     let mut latest = HashMap::new();
     for (index, version) in versions.iter().enumerate().filter(|(_, version)| version.error.is_none()) {
@@ -57,7 +57,9 @@ fn list(slot: &Slot<'_>, entry: &mut Entry) -> Result<()> {
         let known = latest.entry(version.lineage.clone()).or_insert_with(|| used.clone());
         *known = used.max(known.clone());
     }
-    versions.sort_by_cached_key(|version| Reverse((latest.get(&version.lineage).cloned(), version.serial)));
+    versions.sort_by_cached_key(|version| {
+        Reverse((version.id == "pg-current", latest.get(&version.lineage).cloned(), version.serial))
+    });
     if let Some(newest) = versions.first() {
         (entry.lineage, entry.serial) = (newest.lineage.clone(), newest.serial);
     }

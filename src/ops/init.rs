@@ -9,7 +9,7 @@ use super::{Job, Report};
 use crate::error::{Result, error};
 use crate::notice::warning;
 use crate::sops::{self, RULES_FILE, Recipients};
-use crate::stack::{CACHE, DEFAULT_WORKSPACE};
+use crate::stack::CACHE;
 use crate::store::{PLAINTEXT_PATTERNS, Repo, encrypted_path};
 use crate::{config, env, fs};
 
@@ -24,12 +24,7 @@ const SETTINGS: &str = r#"# tgstate's settings. Every key is optional.
 pub fn init(repo: &Repo) -> Result<Report> {
     let job = Job::new(repo, repo.finder.below(&repo.root, true)?);
     let mut setup = Setup { repo, report: Report { dry_run: repo.options.dry_run, ..Report::default() } };
-    let slots: Vec<_> = job
-        .stacks
-        .iter()
-        .filter(|stack| stack.tier().is_some())
-        .map(|stack| job.slot(stack, DEFAULT_WORKSPACE))
-        .collect();
+    let slots = job.default_slots();
     let mut existing = Vec::new();
     for slot in &slots {
         existing.extend(slot.listed_recipients()?.map(|listed| (slot, listed)));

@@ -2,31 +2,47 @@
 //!
 //! The whole result is worked out before anything is written.
 
+use std::sync::Mutex;
+
 use super::{Entry, Job, Report};
 use crate::error::{Result, error};
 use crate::fs;
+use crate::git::Stages;
 use crate::notice::{note, warning};
 use crate::state::Verdict;
 use crate::state::merge::{self, Merged, Takes};
-use crate::store::{Door, Found, Intent, LEDGER_FILE, Recording, Refresh, Repo, Slot, Version};
+use crate::store::{
+    Door, Found, HISTORY_DEPTH, Intent, LEDGER_FILE, Recording, Refresh, Repo, Slot, Version, encrypted_path,
+};
+use crate::threads::lock;
 
 pub fn merge(job: &Job<'_>, takes: &Takes) -> Result<Report> {
-    merge_ledger(job.repo)?;
-    let report = job.each_stack(|stack| {
+    let git = job.repo.git.as_ref();
+    let unmerged = git.map(|git| git.unmerged()).transpose()?.unwrap_or_default();
+    merge_ledger(job.repo, unmerged.get(&job.repo.ledger.path).cloned().unwrap_or_default())?;
+    let resolved = Mutex::new(Vec::new());
+    let mut report = job.each_stack(|stack| {
         let mut workspaces = job.workspaces(stack, false)?;
         workspaces
             .retain(|name| stack.tier() == Some(0) || job.slot(stack, name).sealed().file().is_some_and(fs::present));
-        Ok(job.each_of(stack, &workspaces, |slot, entry| merge_slot(slot, entry, takes)))
+        Ok(job.each_of(stack, &workspaces, |slot, entry| {
+            let file = encrypted_path(&slot.plaintext_path());
+            if merge_slot(slot, entry, unmerged.get(&file).cloned().unwrap_or_default(), takes)?
+                && !job.repo.options.dry_run
+            {
+                entry.remark("staged; finish with `git commit` or `git rebase --continue`".into());
+                lock(&resolved).push(file);
+            }
+            Ok(())
+        }))
     });
+    let resolved = std::mem::take(&mut *lock(&resolved));
+    report.errors.extend(git.filter(|_| !resolved.is_empty()).and_then(|git| git.stage(&resolved).err()));
     Ok(job.committing(report, "merge encrypted state"))
 }
 
-fn merge_ledger(repo: &Repo) -> Result<()> {
-    let Some(git) = &repo.git else { return Ok(()) };
-    let stages = git.stages(&repo.ledger.path)?;
-    if stages[1].is_none() || stages[2].is_none() {
-        return Ok(());
-    }
+fn merge_ledger(repo: &Repo, stages: Stages) -> Result<()> {
+    let (Some(git), [_, Some(_), Some(_)]) = (&repo.git, &stages) else { return Ok(()) };
     let [base, ours, theirs] = stages.map(|blob| blob.map(|blob| fs::decode(repo.blob(&blob)?)).transpose());
     let _lock = repo.lock(&repo.ledger.path)?;
     repo.ledger.resolve([base?, ours?, theirs?], repo.options.dry_run)?;
@@ -34,12 +50,10 @@ fn merge_ledger(repo: &Repo) -> Result<()> {
     if repo.options.dry_run { Ok(()) } else { git.stage(std::slice::from_ref(&repo.ledger.path)) }
 }
 
-fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, takes: &Takes) -> Result<()> {
+/// Returns whether it resolved a git conflict.
+fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, stages: Stages, takes: &Takes) -> Result<bool> {
     let (repo, sealed) = (slot.repo, slot.sealed());
     let mut door = Door::open(slot)?;
-    let file = sealed.file().unwrap_or(&repo.root).to_owned();
-    let git = repo.git_of(&file);
-    let stages = git.map(|git| git.stages(&file)).transpose()?.unwrap_or_default();
     let conflict = match stages {
         [base, Some(ours), Some(theirs)] => {
             let base = base.and_then(|blob| repo.version_of_blob(&blob, "the merge base".into()).ok());
@@ -63,7 +77,7 @@ fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, takes: &Takes) -> Result<()> {
     };
     let Some(stored) = stored else {
         entry.outcome = "new";
-        return Ok(());
+        return Ok(false);
     };
     let plaintext = door.read(&slot.plain())?.current().cloned();
     let working = plaintext.clone().or_else(|| {
@@ -90,11 +104,7 @@ fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, takes: &Takes) -> Result<()> {
         receipt.wrote |= door.write(&slot.plain(), &receipt.stored, Intent::default())?.wrote;
     }
     entry.conclude(&receipt, "merged");
-    if let Some(git) = git.filter(|_| conflict.is_some() && !repo.options.dry_run) {
-        git.stage(&[file])?;
-        entry.remark("staged; finish with `git commit` or `git rebase --continue`".into());
-    }
-    Ok(())
+    Ok(conflict.is_some())
 }
 
 /// The version that holds the work of both: the newer one, or else their merge.
@@ -145,11 +155,10 @@ fn descends(slot: &Slot<'_>, newer: &Version, older: &Version) -> bool {
 fn common_ancestor(slot: &Slot<'_>, ours: &Version, theirs: &Version) -> Option<Version> {
     let shared = |candidate: &Version| descends(slot, ours, candidate) && descends(slot, theirs, candidate);
     let best = ours.descent.ancestors.iter().find(|mark| theirs.descent.ancestors.contains(mark));
-    let (moments, _) = slot.timeline(false).ok()?;
-    let candidates = slot
-        .base_version(&slot.plaintext_path())
-        .into_iter()
-        .chain(moments.iter().take(crate::store::HISTORY_DEPTH).filter_map(|moment| slot.load(moment).ok()));
+    let earlier =
+        std::iter::once_with(|| slot.timeline(false).map(|(moments, _)| moments).unwrap_or_default()).flatten();
+    let earlier = earlier.take(HISTORY_DEPTH).filter_map(|moment| slot.load(&moment).ok());
+    let candidates = slot.base_version(&slot.plaintext_path()).into_iter().chain(earlier);
     let mut found: Option<Version> = None;
     for candidate in candidates {
         if Some(&candidate.mark()) == best {

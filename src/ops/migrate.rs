@@ -51,13 +51,29 @@ pub fn migrate(mut job: Job<'_>, sources: Sources, from: Option<&str>) -> Result
     });
     let moved =
         report.stacks.iter().any(|entry| matches!(entry.outcome, "migrated" | "retired") || entry.error.is_some());
-    if !moved && job.stacks.iter().all(|stack| stack.tier() != Some(1)) {
+    if !moved && from.is_none() && job.stacks.iter().all(|stack| stack.tier() != Some(1)) {
         warning!("no stack here selects the pg backend in its HCL, so nothing moves to PostgreSQL");
     }
     if let Some(from) = from.filter(|_| report.stacks.iter().all(|entry| entry.outcome == "new")) {
         report
             .errors
             .push(error!("no state was found under `{from}`").hint("`tgstate status` lists what no stack claims"));
+    }
+    let uncommitted = job
+        .repo
+        .git
+        .as_ref()
+        .filter(|_| moved && (job.commit || job.repo.config.git.commit))
+        .and_then(|git| git.uncommitted().ok());
+    if let Some(file) = uncommitted
+        .iter()
+        .flatten()
+        .find(|file| file.extension().is_some_and(|extension| extension == "hcl" || extension == "tf"))
+    {
+        warning!(
+            "{} is not committed; push the HCL with the state, or other clones will look in the old place",
+            job.repo.show(file)
+        );
     }
     Ok(job.committing(report, "migrate state"))
 }
@@ -97,21 +113,22 @@ fn migrate_slot(job: &Job<'_>, claims: &Claims, mode: Sources, slot: &Slot<'_>, 
             let newest = successor(slot, &copies, job.accept)?;
             entry.describe(newest);
             let from_plaintext = sources.iter().any(|(place, _)| matches!(place, Place::Plain(_)));
-            let receipt = door
-                .put(newest, Intent { accept: job.accept, ..Intent::default() }, from_plaintext)
-                .map_err(|error| match error.outcome() {
-                    verdict @ ("behind" | "forked" | "unrelated") => {
-                        let accept = slot.command("migrate", &format!("--accept {verdict}"));
-                        let lost = format!("bring the state back with {}", slot.command("restore", "--from BACKUP"));
-                        let usual = if error.message.contains("the ledger") {
-                            lost
-                        } else {
-                            format!("if the destination is right, run {discard}")
-                        };
-                        error.hint(format!("{usual}; if the source is right, run {accept}"))
-                    }
-                    _ => error,
-                })?;
+            let receipt = super::marks::moving(slot, newest.floor(), || {
+                door.put(newest, Intent { accept: job.accept, ..Intent::default() }, from_plaintext)
+            })
+            .map_err(|error| match error.outcome() {
+                verdict @ ("behind" | "forked" | "unrelated") => {
+                    let accept = slot.command("migrate", &format!("--accept {verdict}"));
+                    let lost = format!("bring the state back with {}", slot.command("restore", "--from BACKUP"));
+                    let usual = if error.message.contains("the ledger") {
+                        lost
+                    } else {
+                        format!("if the destination is right, run {discard}")
+                    };
+                    error.or_hint(format!("{usual}; if the source is right, run {accept}"))
+                }
+                _ => error,
+            })?;
             if receipt.wrote {
                 entry.remark(format!("from {}", newest.label));
             }
@@ -174,7 +191,7 @@ fn vouch(slot: &Slot<'_>, stored: &Version, retiring: bool, accept: Option<Verdi
     let floor = slot.floor()?;
     let objection = floor.as_ref().and_then(|floor| floor.objection(&stored.floor()));
     if let Some(verdict) = objection.filter(|verdict| accept != Some(*verdict)) {
-        let adopt = slot.command("verify", &format!("--record --accept {}", verdict.name()));
+        let adopt = slot.command("migrate", &format!("--discard-source --accept {}", verdict.name()));
         return Err(refusal(verdict, stored, None, floor.as_ref())
             .hint(format!("restore the right state, or adopt this one with {adopt}")));
     }

@@ -10,6 +10,7 @@ pub mod doctor;
 pub mod encrypt;
 pub mod history;
 pub mod init;
+mod marks;
 pub mod merge;
 pub mod migrate;
 mod orphans;
@@ -95,7 +96,13 @@ impl<'a> Job<'a> {
         let entries = threads::map(&self.stacks, threads::WORKERS, |stack| {
             let entries = match &stack.backend {
                 Backend::Unknown(error) => Err(error.clone()),
-                Backend::Other(_) => Ok(vec![Entry::new(&self.slot(stack, DEFAULT_WORKSPACE)).with("skipped")]),
+                Backend::Other(_) => {
+                    let slot = self.slot(stack, DEFAULT_WORKSPACE);
+                    let left = slot.entry().ok().flatten().map(|_| {
+                        format!("the ledger still has a state for it; {} drops that", slot.command("retire", ""))
+                    });
+                    Ok(vec![Entry { detail: left, ..Entry::new(&slot).with("skipped") }])
+                }
                 Backend::Local(_) | Backend::Pg(_) => work(stack),
             };
             notice::progress(done.fetch_add(1, Ordering::Relaxed) + 1, self.stacks.len());
@@ -107,6 +114,11 @@ impl<'a> Job<'a> {
             ..Report::default()
         };
         report.errors.extend(self.repo.save_ledger().err());
+        if let Some(name) = self.workspace.as_ref().filter(|name| *name != DEFAULT_WORKSPACE)
+            && report.stacks.iter().all(|entry| matches!(entry.outcome, "new" | "skipped"))
+        {
+            report.errors.push(error!("none of these stacks has a state in the workspace `{name}`"));
+        }
         report
     }
 
@@ -143,12 +155,30 @@ impl<'a> Job<'a> {
         })
     }
 
+    /// The default workspace of each stack that has a tier.
+    fn default_slots(&'a self) -> Vec<Slot<'a>> {
+        self.stacks
+            .iter()
+            .filter(|stack| stack.tier().is_some())
+            .map(|stack| self.slot(stack, DEFAULT_WORKSPACE))
+            .collect()
+    }
+
     pub fn list(&self) -> Report {
         let entry = |stack: &Stack| {
             let entry = Entry::new(&self.slot(stack, self.workspace.as_deref().unwrap_or(DEFAULT_WORKSPACE)));
             if let Backend::Unknown(error) = &stack.backend { entry.failed(error.clone()) } else { entry }
         };
         Report { stacks: self.stacks.iter().map(entry).collect(), ..Report::default() }
+    }
+}
+
+/// Extends a list of workspaces, in order and without repeats.
+fn add_new(workspaces: &mut Vec<String>, more: impl IntoIterator<Item = String>) {
+    for name in more {
+        if !workspaces.contains(&name) {
+            workspaces.push(name);
+        }
     }
 }
 

@@ -22,7 +22,7 @@ pub(super) fn in_ledger(job: &Job<'_>) -> Vec<String> {
 pub(super) fn cure(name: &str) -> String {
     let name = shell_words::quote(name);
     format!(
-        "after a rename run `tgstate migrate NEW_STACK --from {name}`; if it is gone for good, `tgstate retire {name}`"
+        "pull first; after a rename run `tgstate migrate NEW_STACK --from {name}`; if it is gone for good, `tgstate retire {name}`"
     )
 }
 

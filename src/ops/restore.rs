@@ -17,6 +17,7 @@ pub fn restore(job: &Job<'_>, from: &str) -> Result<Report> {
         job.require_one("a file or an id")?;
     }
     let claims = Claims::of(job)?;
+    let is_backup = matches!(&source, Source::Archive(archive) if !archive.entries().is_empty());
     let mut report = job.each_stack(|stack| {
         let workspaces = source.workspaces(job, stack)?;
         if let Source::Moment(id) = &source
@@ -38,7 +39,6 @@ pub fn restore(job: &Job<'_>, from: &str) -> Result<Report> {
                     format!("not in {from}")
                 });
                 // Restoring a whole database must not pass over a state that stays lost.
-                let is_backup = matches!(&source, Source::Archive(archive) if !archive.entries().is_empty());
                 let lost = is_backup && slot.entry()?.is_some() && slot.read(&slot.home())?.current().is_none();
                 return if lost {
                     Err(error!("the state is missing, and {from} does not have it").refused("missing"))
@@ -46,7 +46,21 @@ pub fn restore(job: &Job<'_>, from: &str) -> Result<Report> {
                     Ok(())
                 };
             };
-            restore_slot(slot, entry, version, errored, job.accept)
+            match restore_slot(slot, entry, version, errored, job.accept) {
+                // Tier 0 lives in git, and has usually moved on since the backup that rebuilds a database.
+                Err(error)
+                    if error.outcome() == "behind"
+                        && is_backup
+                        && !job.named
+                        && stack.tier() == Some(0)
+                        && !error.message.contains("the ledger") =>
+                {
+                    entry.outcome = "skipped";
+                    entry.remark("newer than the backup".into());
+                    Ok(())
+                }
+                result => result,
+            }
         }))
     });
     if let (Source::Archive(archive), true) = (&source, job.is_whole_repository()) {
@@ -74,9 +88,8 @@ fn restore_slot(
     version.state.descent.standing = Standing::Loose;
     entry.describe(&version);
     let cure = |error: crate::error::Error| match error.outcome() {
-        verdict @ ("behind" | "forked" | "unrelated") => error.hint(format!(
-            "to go ahead, name the stack and add `--accept {verdict}`; the present state is kept in `tgstate history`"
-        )),
+        verdict @ ("behind" | "forked" | "unrelated") => error
+            .hint(format!("with the stack named, `--accept {verdict}` goes ahead, and keeps whatever it displaces")),
         _ => error,
     };
     let places = if slot.stack.tier() == Some(0) { vec![slot.home(), slot.plain()] } else { vec![slot.home()] };

@@ -5,7 +5,7 @@ use super::{Entry, Job, Report, orphans};
 use crate::error::{Result, error};
 use crate::fs;
 use crate::stack::Stack;
-use crate::store::{Door, Found, Origin, Place, Repo, Slot};
+use crate::store::{Door, Found, Location, Origin, Place, Repo, Slot};
 
 pub(super) fn stand_in(repo: &Repo, origin: &Origin) -> Stack {
     match origin {
@@ -55,7 +55,10 @@ pub fn retire(mut job: Job<'_>, name: &str) -> Result<Report> {
 /// For a stack that still exists, only the ledger's memory of a deleted workspace or a lost state can go.
 fn forget_missing(slot: &Slot<'_>, entry: &mut Entry) -> Result<()> {
     entry.outcome = "skipped";
-    if Door::open(slot)?.confirm()?.is_none() && slot.entry()?.is_some() {
+    let missing = Door::open(slot)?.confirm()?.is_none();
+    if missing && slot.entry()?.is_none() && slot.workspace != crate::stack::DEFAULT_WORKSPACE {
+        entry.outcome = "same";
+    } else if missing && slot.entry()?.is_some() {
         slot.forget();
         entry.outcome = "retired";
         entry.remark("the ledger's entry".into());
@@ -81,14 +84,28 @@ fn retire_slot(claims: &Claims, slot: &Slot<'_>, entry: &mut Entry) -> Result<()
             }
             return Err(error!("{} is the state of {owner}", slot.repo.show_place(&place)).refused("claimed"));
         }
-        found.push((door.read(&place)?, place));
+        let seen = door.read(&place)?;
+        // To a clone that has not pulled, a row that a colleague has just migrated looks like an orphan.
+        let ledger = slot.repo.ledger.saved()?;
+        let same_line =
+            |lineage: &str| place.file().is_none() && seen.current().is_some_and(|state| state.lineage == lineage);
+        let mut live =
+            ledger.iter().filter(|(path, _)| slot.repo.root.join(path).exists() && **path != slot.stack.path);
+        if let Some((owner, _)) = live.find(|(_, all)| {
+            all.values().any(|entry| matches!(entry.location, Location::Local { .. }) && same_line(&entry.lineage))
+        }) {
+            return Err(error!("{} has the lineage of {owner}", slot.repo.show_place(&place))
+                .refused("claimed")
+                .hint("run `git pull`: another clone may have migrated that stack"));
+        }
+        found.push((seen, place));
     }
     for (seen, place) in found.iter().filter(|(seen, _)| !matches!(seen, Found::Nothing)) {
         door.discard(place, seen)?;
         seen.current().iter().for_each(|state| entry.describe(state));
         let resources = seen.current().map_or(0, |state| state.parts().instances().count());
         entry.outcome = "retired";
-        entry.remark(format!("{}, with {resources} resources", slot.repo.show_place(place)));
+        entry.remark(format!("{}, resources: {resources}", slot.repo.show_place(place)));
     }
     if slot.entry()?.is_some() {
         slot.forget();

@@ -44,11 +44,7 @@ impl Source {
         }
         let mut names = job.workspaces(stack, matches!(self, Self::Moment(_)) && stack.tier() == Some(1))?;
         match self {
-            Self::Archive(archive) => {
-                let more: std::collections::BTreeSet<_> =
-                    archive.workspaces(job.repo, stack)?.into_iter().filter(|name| !names.contains(name)).collect();
-                names.extend(more);
-            }
+            Self::Archive(archive) => super::add_new(&mut names, archive.workspaces(job.repo, stack)?),
             // A file names no workspace, but the ledger may know its lineage.
             Self::File(path) => {
                 let lineage = job.repo.version_of_file(path)?.lineage.clone();

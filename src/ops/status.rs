@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use super::report::Copy;
-use super::{Entry, Job, Report};
+use super::{Entry, Job, Report, marks};
 use crate::error::Result;
 use crate::fs;
 use crate::notice::warning;
@@ -23,7 +23,8 @@ pub fn status(job: &Job<'_>) -> Report {
     let mut report = job.each_stack(|stack| {
         let workspaces = job.workspaces(stack, stack.tier() == Some(1)).or_else(|_| job.workspaces(stack, false))?;
         Ok(job.each_of(stack, &workspaces, |slot, entry| {
-            entry.locked_by = holder(slot);
+            let remote = (stack.tier() == Some(0)).then(|| marks::read(slot)?.ok()).flatten();
+            entry.locked_by = holder(slot).or_else(|| Some(remote.as_ref()?.holder.as_ref()?.to_string()));
             let survey = slot.survey(|place| slot.read(place))?;
             describe(slot, &survey, entry);
             if let Some((word, cure)) = slot.home().file().and_then(pending) {
@@ -32,7 +33,9 @@ pub fn status(job: &Job<'_>) -> Report {
                     (entry.outcome, entry.hint) = (word, Some(cure.into()));
                 }
             }
-            survey.dangers.into_iter().chain(survey.faults).next().map_or(Ok(()), Err)
+            let state = survey.newest.as_ref().map(|newest| newest.floor());
+            let unpulled = remote.and_then(|remote| marks::check(slot, &remote.marks, state.as_ref()).err());
+            survey.dangers.into_iter().chain(unpulled).chain(survey.faults).next().map_or(Ok(()), Err)
         }))
     });
     for entry in &mut report.stacks {
@@ -42,6 +45,7 @@ pub fn status(job: &Job<'_>) -> Report {
                 Some([Some(error.message), entry.detail.take()].into_iter().flatten().collect::<Vec<_>>().join("; "));
         }
     }
+    report.errors.drain(..).for_each(|error| warning!("{error}"));
     if let Some((word, cure)) = pending(&job.repo.ledger.path) {
         warning!("the ledger is {word}; {cure}");
     }
@@ -86,9 +90,7 @@ fn holder(slot: &Slot<'_>) -> Option<String> {
         Place::Row(table) => {
             slot.server().ok()?.holders(&table, &slot.workspace).ok()?.first().map(ToString::to_string)
         }
-        _ => Some(
-            repo.vault.read_lock(&repo.config.vault.lock.as_ref()?.fill(&slot.stack.path)).ok()?.holder?.to_string(),
-        ),
+        _ => None,
     };
     fs::state_holder(&slot.plaintext_path()).or_else(|| repo.lock_holder(&slot.stack.dir)).or_else(remote)
 }

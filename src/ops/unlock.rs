@@ -25,18 +25,21 @@ pub fn unlock(job: &Job<'_>, clear_serial: bool, confirm: Confirm<'_>) -> Result
                 return Ok(false);
             }
             let declined = || error!("nothing was unlocked").refused("declined");
-            confirm(&format!("{}: {what}. {warning}", slot.stack.path))?.then_some(true).ok_or_else(declined)
+            confirm(&format!("the lock of {}: {what}. {warning}", slot.stack.name()))?
+                .then_some(true)
+                .ok_or_else(declined)
         };
         entry.outcome = "free";
-        match slot.home() {
-            Place::Row(table) => unlock_row(slot, &table, entry, &agree)?,
-            _ => unlock_vault(job, slot, entry, clear_serial, &agree)?,
+        // The kernel frees these with their process, so their holder is alive, and its other locks must stand too.
+        if let Some(holder) = crate::fs::state_holder(&slot.plaintext_path())
+            .or_else(|| slot.repo.lock_holder(&slot.stack.dir).filter(|_| slot.stack.tier() == Some(0)))
+        {
+            return Err(Error::locked("the state", holder).hint("that process is alive on this machine; stop it"));
         }
-        // The kernel frees these with their process, so they are never stale.
-        let local = crate::fs::state_holder(&slot.plaintext_path()).or_else(|| slot.repo.lock_holder(&slot.stack.dir));
-        local.map_or(Ok(()), |holder| {
-            Err(Error::locked("the state", holder).hint("that process is alive on this machine; stop it"))
-        })
+        match slot.home() {
+            Place::Row(table) => unlock_row(slot, &table, entry, &agree),
+            _ => unlock_vault(job, slot, entry, clear_serial, &agree),
+        }
     }))
 }
 
@@ -62,16 +65,19 @@ fn unlock_row(slot: &Slot<'_>, table: &crate::pg::Table, entry: &mut Entry, agre
 }
 
 fn unlock_vault(job: &Job<'_>, slot: &Slot<'_>, entry: &mut Entry, clear_serial: bool, agree: Agree<'_>) -> Result<()> {
-    let Some(pattern) = &slot.repo.config.vault.lock else { return Ok(()) };
-    let mut lock = slot.repo.vault.read_lock(&pattern.fill(&slot.stack.path))?;
+    let Some(mut lock) = super::marks::read(slot).transpose()? else { return Ok(()) };
     let mut change = false;
     if let Some(holder) = &lock.holder {
         change |=
             agree(entry, format!("held by {holder}"), "If that run is still applying, another can fork the state.")?;
     }
     // The lock may know of workspaces that this clone does not.
-    for (workspace, mark) in
-        lock.marks.clone().into_iter().filter(|(name, _)| job.workspace.as_ref().is_none_or(|only| only == name))
+    let known = job.workspaces(slot.stack, false)?;
+    for (workspace, mark) in lock
+        .marks
+        .clone()
+        .into_iter()
+        .filter(|(name, _)| *name == slot.workspace || !known.contains(name) && job.workspace.is_none())
     {
         let left = format!("a run left serial {} in the workspace {workspace}", mark.serial);
         if clear_serial {

@@ -27,14 +27,8 @@ pub fn verify(mut job: Job<'_>, request: &Request<'_>) -> Result<Report> {
     let mut report = job.each_stack(|stack| {
         // An audit covers what was there then, so it need not ask the database what is there now.
         let mut workspaces = job.workspaces(stack, stack.tier() == Some(1) && archive.is_none())?;
-        for name in archive
-            .iter()
-            .filter(|_| job.workspace.is_none())
-            .map(|archive| archive.workspaces(repo, stack))
-            .collect::<Result<Vec<_>>>()?
-            .concat()
-        {
-            workspaces.extend((!workspaces.contains(&name)).then_some(name));
+        if let Some(archive) = archive.as_ref().filter(|_| job.workspace.is_none()) {
+            super::add_new(&mut workspaces, archive.workspaces(repo, stack)?);
         }
         Ok(job.each_of(stack, &workspaces, |slot, entry| {
             let checked = match &archive {

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use connection::{Connection, Fault, Step};
 pub use conninfo::ConnInfo;
+pub use locks::Holder;
 pub use rows::{Keep, Snapshot, Swap};
 pub use schema::{Catalog, Creation, Table};
 use tokio_postgres::Row;

@@ -32,10 +32,19 @@ pub struct Previous<'a> {
     pub new_owners: Owners,
 }
 
-pub fn seal(plaintext: &str, key: &Wrapped, previous: Option<Previous<'_>>, note: serde_json::Value) -> Result<Opened> {
+pub fn seal(
+    plaintext: &str,
+    key: &Wrapped,
+    previous: Option<Previous<'_>>,
+    note: impl FnOnce() -> Result<serde_json::Value> + Send,
+) -> Result<Opened> {
     let layout = Layout::detect(plaintext);
     let mut cipher = Cipher::new(&key.key);
-    let (mut writer, mac, literals) = encrypt(plaintext, &layout, &mut cipher, previous.as_ref())?;
+    let ((mut writer, mac, literals), (digest, note)) = crate::threads::both(
+        || encrypt(plaintext, &layout, &mut cipher, previous.as_ref()),
+        || Ok((digest_text(Sha256::new_with_prefix(plaintext)), note()?)),
+    )?;
+    drop(previous);
     let lastmodified = format!("{:.0}", jiff::Timestamp::now());
     let mut metadata = Metadata {
         keys: key.keys.clone(),
@@ -46,7 +55,7 @@ pub fn seal(plaintext: &str, key: &Wrapped, previous: Option<Previous<'_>>, note
         ..Metadata::default()
     };
     let (recipients, key_created) = (key.recipients().digest(), key.created);
-    let (digest, spacing) = (digest_text(Sha256::new_with_prefix(plaintext)), Spacing::default());
+    let spacing = Spacing::default();
     let mut record = Record { format: RECORD_FORMAT, layout, spacing, literals, recipients, key_created, digest, note };
     writer.token(Kind::Key, "\"sops\"");
     let mut text = String::from_utf8(std::mem::take(&mut writer.out)).context("cannot encrypt")?;

@@ -1,6 +1,7 @@
 //! Tells which folders are stacks. A folder is looked at alone wherever that settles it.
 
 use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -83,6 +84,15 @@ impl Finder {
     /// Visits each folder of the project with its entries, but no hidden or ignored one, and none below one
     /// for which `visit` returns `false`.
     pub fn walk(&self, dir: &Path, visit: &mut impl FnMut(&Path, &[PathBuf]) -> bool) -> Result<()> {
+        self.walk_where(dir, &|_| true, visit)
+    }
+
+    fn walk_where(
+        &self,
+        dir: &Path,
+        enter: &impl Fn(&Path) -> bool,
+        visit: &mut impl FnMut(&Path, &[PathBuf]) -> bool,
+    ) -> Result<()> {
         let (mut entries, mut below) = (Vec::new(), Vec::new());
         let unreadable = format_args!("cannot list {}", dir.display());
         for entry in std::fs::read_dir(dir).context(unreadable)? {
@@ -98,23 +108,31 @@ impl Finder {
         if !visit(dir, &entries) {
             return Ok(());
         }
-        below.retain(|dir| !fs::name(dir).starts_with('.') && self.ignore.own_rule(dir, true).is_none());
-        below.iter().try_for_each(|dir| self.walk(dir, visit))
+        below.retain(|dir| !fs::name(dir).starts_with('.') && enter(dir) && self.ignore.own_rule(dir, true).is_none());
+        below.iter().try_for_each(|dir| self.walk_where(dir, enter, visit))
     }
 
     /// Every folder that holds HCL, sorted.
     pub(super) fn candidates(&self) -> Result<&[Folder]> {
-        let find = || {
-            let mut folders = Vec::new();
-            self.walk(&self.root, &mut |dir, entries| {
-                folders.push(Folder::of(dir, entries));
-                true
-            })?;
-            folders.retain(|folder| folder.config.is_some() || !folder.module_files.is_empty());
-            folders.sort_by(|a, b| a.dir.as_os_str().cmp(b.dir.as_os_str()));
-            Ok(folders)
-        };
-        self.candidates.get_or_init(find).as_deref().map_err(Clone::clone)
+        self.candidates.get_or_init(|| self.find(|_| true)).as_deref().map_err(Clone::clone)
+    }
+
+    /// Those whose path ends with `name`. A folder with two links has no folder in it, and need not be listed.
+    pub(super) fn candidates_named(&self, name: &str) -> Result<Vec<Folder>> {
+        let mut found = self.find(|dir| dir.ends_with(name) || !dir.metadata().is_ok_and(|meta| meta.nlink() == 2))?;
+        found.retain(|folder| folder.dir.ends_with(name));
+        Ok(found)
+    }
+
+    fn find(&self, enter: impl Fn(&Path) -> bool) -> Result<Vec<Folder>> {
+        let mut folders = Vec::new();
+        self.walk_where(&self.root, &enter, &mut |dir, entries| {
+            folders.push(Folder::of(dir, entries));
+            true
+        })?;
+        folders.retain(|folder| folder.config.is_some() || !folder.module_files.is_empty());
+        folders.sort_by(|a, b| a.dir.as_os_str().cmp(b.dir.as_os_str()));
+        Ok(folders)
     }
 
     /// What cannot be read counts as a stack, so that its error is reported.

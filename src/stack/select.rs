@@ -45,7 +45,7 @@ impl Finder {
     }
 
     fn locate_all(&self, folders: &[Folder], ask_terragrunt: bool) -> Vec<Stack> {
-        threads::map(folders, threads::cores(), |folder| self.locate(folder, ask_terragrunt))
+        threads::compute(folders, |folder| self.locate(folder, ask_terragrunt))
     }
 
     fn folders_below(&self, dir: &Path) -> Result<Vec<Folder>> {
@@ -54,8 +54,7 @@ impl Finder {
 
     fn stacks_where(&self, wanted: impl Fn(&Folder) -> bool) -> Result<Vec<Folder>> {
         let folders: Vec<_> = self.candidates()?.iter().filter(|folder| wanted(folder)).collect();
-        let stacks =
-            threads::map(&folders, threads::cores(), |folder| self.is_stack(folder).then(|| (*folder).clone()));
+        let stacks = threads::compute(&folders, |folder| self.is_stack(folder).then(|| (*folder).clone()));
         Ok(stacks.into_iter().flatten().collect())
     }
 
@@ -86,7 +85,12 @@ impl Finder {
             }
         }
         let name = pattern.trim_end_matches('/');
-        let mut found = self.stacks_where(|folder| !name.is_empty() && folder.dir.ends_with(name))?;
+        let mut found = if name.is_empty() { Vec::new() } else { self.candidates_named(name)? };
+        found.retain(|folder| self.is_stack(folder));
+        // Some file systems report two links for every folder.
+        if found.is_empty() {
+            found = self.stacks_where(|folder| !name.is_empty() && folder.dir.ends_with(name))?;
+        }
         if found.len() > 1 {
             let paths: Vec<_> = found.iter().map(|folder| fs::relative(&self.root, &folder.dir)).collect();
             return Err(error!("`{pattern}` is ambiguous: {}", some_of(&paths, 8)).hint("give the stack's path"));

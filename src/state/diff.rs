@@ -71,6 +71,9 @@ fn attributes(pair: [Option<&str>; 2], as_f64: bool, secrets: Option<&HashSet<St
         if matches!(values, [Some(a), Some(b)] if json::equal(a, b, as_f64)) {
             continue;
         }
+        if values.iter().flatten().all(|value| **value == "[]") && *path == [Step::Key("sensitive_attributes".into())] {
+            continue;
+        }
         let hidden_from = marks.iter().filter_map(|mark| covers(mark, path)).min();
         let [before, after] = values.map(|value| {
             let (value, secrets) = (value?, secrets?);

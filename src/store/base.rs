@@ -31,7 +31,7 @@ struct Header {
     note: Note,
 }
 
-struct Base {
+pub(super) struct Base {
     path: PathBuf,
     header: Header,
 }
@@ -111,22 +111,14 @@ impl Slot<'_> {
         if recorded { Ok(()) } else { self.write_base(plaintext, version, None) }
     }
 
-    /// Makes a version the base of the plaintext that `publish` puts in place.
-    pub(super) fn change_base(
-        &self,
-        plaintext: &Path,
-        version: &Version,
-        inode: u64,
-        publish: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
+    /// Makes a version the base of the plaintext with this inode, from the instant that it is published.
+    pub(super) fn prepare_base(&self, plaintext: &Path, version: &Version, inode: u64) -> Result<()> {
         self.settle_base(plaintext)?;
-        self.write_base(plaintext, version, Some(inode))?;
-        publish()?;
-        self.settle_base(plaintext).map(drop)
+        self.write_base(plaintext, version, Some(inode))
     }
 
     /// Finishes or undoes a change of base, and returns the base.
-    fn settle_base(&self, plaintext: &Path) -> Result<Option<Base>> {
+    pub(super) fn settle_base(&self, plaintext: &Path) -> Result<Option<Base>> {
         let (path, next) = self.base_paths(plaintext);
         match self.base(plaintext) {
             Some(base) if base.path == next => Staged::promote(&next, &path).map(|()| Some(Base { path, ..base })),

@@ -75,6 +75,14 @@ impl Repo {
         })
     }
 
+    /// Reads ahead what a write will need, for a thread to run while the stacks are found. Errors surface on use.
+    pub fn read_ahead(&self) {
+        let _ = self.ledger.saved();
+        let stack = Stack::gone(&self.root, "stack");
+        let slot = super::Slot::new(self, &stack, crate::stack::DEFAULT_WORKSPACE);
+        let _ = (slot.rule_recipients(), self.ignore.rule(&slot.plaintext_path()));
+    }
+
     /// A path as messages and stored files give it: from the root, where it lies inside.
     pub fn show(&self, path: &Path) -> String {
         path.strip_prefix(&self.root).unwrap_or(path).to_string_lossy().into()

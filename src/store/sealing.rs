@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::place::Note;
 use super::{Slot, Version, encrypted_path};
-use crate::error::{Context, Kind, Result, error};
+use crate::error::{Context, Error, Kind, Result, error};
 use crate::notice::warning;
 use crate::sops::{self, Opened, Previous, RULES_FILE, Recipient, Recipients, Rules, Wrapped};
 use crate::state::{Standing, State};
@@ -101,9 +101,24 @@ impl Slot<'_> {
             .refused("recipients")
             .hint(format!("run `tgstate init` to adopt the key, or {} to drop it", self.command("rekey", ""))));
         }
-        (!self.repo.options.dry_run)
-            .then(|| self.draw_key(&recipients, old, self.repo.options.without_vault))
-            .transpose()
+        if !self.repo.options.dry_run {
+            return self.draw_key(&recipients, old, self.repo.options.without_vault).map(Some);
+        }
+        // Drawing a key could create a Transit key, so a dry run only asks whether it would be allowed.
+        let reusable =
+            old.is_some_and(|old| old.reusable_key(&recipients, self.repo.config.encryption.key_max_age).is_some());
+        match recipients
+            .transit_keys()
+            .filter(|_| !reusable)
+            .try_for_each(|key| self.repo.vault.require_transit(key, &["encrypt"]))
+        {
+            Err(cause) if !self.does_without_vault(&cause, self.repo.options.without_vault) => Err(cause),
+            _ => Ok(None),
+        }
+    }
+
+    fn does_without_vault(&self, cause: &Error, despite_denial: bool) -> bool {
+        cause.kind == Kind::Unavailable || despite_denial || self.repo.vault.address().is_err()
     }
 
     /// With Vault down, or `despite_denial`, the age recipients alone are better than no write.
@@ -113,7 +128,7 @@ impl Slot<'_> {
             reusable.map_or_else(|| self.repo.keyring.generate(recipients), Ok)
         };
         match (key_for(recipients), recipients.without_transit()) {
-            (Err(cause), Some(local)) if cause.kind == Kind::Unavailable || despite_denial => {
+            (Err(cause), Some(local)) if self.does_without_vault(&cause, despite_denial) => {
                 let key = key_for(&local)?;
                 warning!("encrypting with age alone, without Transit: {cause}; a later `tgstate encrypt` adds Transit");
                 Ok(key)
@@ -142,6 +157,6 @@ impl Slot<'_> {
 }
 
 fn seal(state: &State, key: &Wrapped, previous: Option<Previous<'_>>) -> Result<Arc<Opened>> {
-    let note = serde_json::to_value(Note::of(state)).context("cannot write the record")?;
+    let note = || serde_json::to_value(Note::of(state)).context("cannot write the record");
     sops::seal(state.text(), key, previous, note).map(Arc::new)
 }

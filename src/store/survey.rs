@@ -89,7 +89,7 @@ impl Slot<'_> {
         }));
         if let Some(floor) = floor.filter(|_| vacant && readable) {
             let message = error!(
-                "the state is missing from {}: the ledger has it at serial {}",
+                "the state is missing: by the ledger, {} should hold serial {} or later",
                 self.repo.show_place(&self.home()),
                 floor.serial
             );

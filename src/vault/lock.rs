@@ -21,6 +21,9 @@ const STALE_SECONDS: i64 = 30 * 60;
 /// The newest state of each workspace that a holder has left.
 pub type Marks = BTreeMap<String, Floor>;
 
+/// The lineage in the mark of a state that has left Tier 0.
+pub const MOVED: &str = "moved to PostgreSQL";
+
 #[derive(PartialEq)]
 pub struct Holder {
     name: String,
@@ -36,6 +39,8 @@ pub struct Lock<'a> {
     version: u64,
     pub holder: Option<Holder>,
     pub marks: Marks,
+    /// The process that wrote this version.
+    writer: Option<String>,
 }
 
 impl Holder {
@@ -70,7 +75,7 @@ impl Vault {
         if !versioned {
             return Err(error!("{path} is not in a KV version 2 engine").hint("`vault.lock` needs check-and-set"));
         }
-        let mut lock = Lock { vault: self, path, version: 0, holder: None, marks: Marks::new() };
+        let mut lock = Lock { vault: self, path, version: 0, holder: None, marks: Marks::new(), writer: None };
         lock.refresh()?;
         Ok(lock)
     }
@@ -98,6 +103,7 @@ impl Lock<'_> {
             value => Some(value.as_str().map_or_else(|| value.to_string(), String::from)),
         };
         self.version = answer["data"]["metadata"]["version"].as_u64().unwrap_or_default();
+        self.writer = text("written_by");
         self.holder = (text("locked").as_deref() == Some("true")).then(|| Holder {
             name: text("holder").unwrap_or_else(|| "an unknown holder".into()),
             acquired: text("acquired").and_then(|seconds| seconds.parse().ok()).unwrap_or_default(),
@@ -115,7 +121,8 @@ impl Lock<'_> {
 
     /// Writes the lock, unless it has changed since it was read. Then it is read again.
     fn write(&mut self, holder: Option<Holder>) -> Result<bool> {
-        let mut data = json!({ "locked": holder.is_some().to_string() });
+        let writer = Holder::this_process().name;
+        let mut data = json!({ "locked": holder.is_some().to_string(), "written_by": writer });
         if let Some(holder) = &holder {
             (data["holder"], data["acquired"]) = (json!(holder.name), json!(holder.acquired.to_string()));
             (data["user"], data["pid_namespace"]) = (json!(env::username()), json!(holder.namespace));
@@ -132,10 +139,15 @@ impl Lock<'_> {
             }
             // If a retry met its own first attempt, the lock is as it was meant to be.
             Err(Failure::Status(400, reason)) if reason.contains("check-and-set") => {
-                self.refresh().map(|()| self.holder == holder)
+                self.refresh().map(|()| self.holder == holder && self.writer == Some(writer))
             }
             Err(failure) => Err(failure.explain("update", &self.path)),
         }
+    }
+
+    /// Whether nobody has ever taken this lock.
+    pub fn is_unused(&self) -> bool {
+        self.version == 0
     }
 
     pub fn acquire(&mut self) -> Result<()> {

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use auth::Login;
 pub use credentials::Credentials;
-pub use lock::{Lock, Marks};
+pub use lock::{Lock, MOVED, Marks};
 use rustify::enums::{RequestMethod, RequestType, ResponseType};
 use serde_json::Value;
 pub use transit::TransitKey;
@@ -100,7 +100,7 @@ impl Vault {
                 self.send(self.token().map_err(Failure::Other)?.as_ref(), path, &request)
             }
             Err(Failure::Status(403, _)) if token.is_none() => Err(Failure::Other(
-                error!("there is no Vault token for {path}")
+                error!("there is no Vault token")
                     .hint("run `vault login`, set VAULT_TOKEN, or set `vault.login` in .tgstate.yaml"),
             )),
             answer => answer,
@@ -145,7 +145,12 @@ impl Vault {
     fn mount(&self, path: &str) -> Result<Mount> {
         self.mounts.get(path.into(), || {
             let answer = self.request(&format!("sys/internal/ui/mounts/{path}"), None);
-            let data = &answer.map_err(|failure| failure.explain("read", path))?["data"];
+            let data = &answer.map_err(|failure| match failure {
+                Failure::Status(403, _) => error!("Vault denied the token all access to {path} (permission denied)").hint(
+                    format!("log in again if the token has expired; its policy needs path {path:?} {{ capabilities = [\"read\"] }}, with `data/` after a KV version 2 mount"),
+                ),
+                failure => failure.explain("read", path),
+            })?["data"];
             let text = |key: &str| data[key].as_str().unwrap_or_default().to_owned();
             Ok(Mount { path: text("path"), kind: text("type"), versioned: data["options"]["version"] == "2" })
         })

@@ -70,7 +70,7 @@ impl Vault {
         STANDARD.decode(&*encoded).map(Zeroizing::new).map_err(|_| error!("Vault's answer at {path} is not base64"))
     }
 
-    pub fn require_transit(&self, key: &TransitKey) -> Result<()> {
-        ["encrypt", "decrypt"].into_iter().try_for_each(|operation| self.require(&key.path(operation), &["update"]))
+    pub fn require_transit(&self, key: &TransitKey, operations: &[&str]) -> Result<()> {
+        operations.iter().try_for_each(|operation| self.require(&key.path(operation), &["update"]))
     }
 }

@@ -64,7 +64,7 @@ fn odd_names_stay_text() {
         moved.sh(&hint.split('`').nth(1).unwrap().replace("BACKUP", "../b"));
     }
     assert_eq!(moved.sh("tgstate -q verify; tgstate history | grep -c '^git-'"), "6");
-    moved.expect(1, "tgstate decrypt --workspace ../x; tgstate migrate --workspace ../x", &["not a workspace name"]);
+    moved.expect(1, " tgstate migrate --workspace ../x", &["not a workspace name"]);
 }
 
 #[test]

@@ -215,3 +215,18 @@ fn a_linked_folder_does_not_make_the_live_state_a_leftover() {
     world.refuses(3, "tgstate retire volume/stacks/b/terraform.tfstate", &["state of stacks/b"]);
     assert!(world.json("status").get("orphans").is_none());
 }
+
+#[test]
+fn a_clone_that_has_not_pulled_a_migration_is_stopped() {
+    let world = World::new(&["a"], &[]).database().vault();
+    world.write(".tgstate.yaml", format!("vault:\n  lock: secret/{}/{{name}}\n", world.name));
+    world.put("a", 2, "a");
+    world.sh("tgstate encrypt --remove; tgstate run -- true");
+    world.commit();
+    let stale = world.clone_as("stale");
+    world.tier0(&[]);
+    world.expect(0, "tgstate migrate --commit", &["root.hcl is not committed"]);
+    stale.refuses(3, "tgstate run -- true", &["moved this state to PostgreSQL", "git pull"]);
+    stale.refuses(3, "tgstate retire pg:a", &["lineage of stacks/a", "git pull"]);
+    world.sh("git checkout root.hcl; tgstate migrate a; tgstate run -- true");
+}

@@ -226,7 +226,8 @@ fn mutate(rng: &mut Rng, text: &str) -> String {
 /// A panic exits with 101, and a stack overflow with a signal.
 #[test]
 fn mutated_input_is_read_right_or_refused() {
-    let (count, mut rng) = rounds(2);
+    let (count, mut rng) = rounds(40);
+    let count = count / 20;
     let names: Vec<_> = (0..100).map(|index| format!("s{index}")).collect();
     let world = World::new(&names.iter().map(String::as_str).collect::<Vec<_>>(), &[]);
     let text = random_state(&mut rng, 2);

@@ -39,6 +39,7 @@ fn runbook_database_lost() {
     backup.refuses(0, "tgstate -C ../repo backup --to ../backup", &["4 same"]);
     world.sql("DROP SCHEMA redis, \"odd/one\" CASCADE; DROP SEQUENCE global_states_id_seq");
     backup.refuses(3, "tgstate -C ../repo backup --to ../backup", &["missing"]);
+    world.apply("vault", "ab");
     follow(&world, "Database lost");
     assert_eq!(world.sql(rows), before);
 }
@@ -120,6 +121,7 @@ fn l16_runbook_failed_state_write() {
     for (code, command) in [(0, "status"), (3, "verify"), (3, "run redis -- true"), (3, "migrate")] {
         world.refuses(code, &format!("tgstate {command}"), &[".terragrunt-cache", "errored.tfstate"]);
     }
+
     follow(&world, "Failed state write");
     assert_eq!(world.sh("tgstate -q verify; find . -name errored.tfstate"), "");
 }
@@ -132,7 +134,11 @@ fn l17_runbook_stuck_lock() {
         let session = world.session(&format!("SELECT pg_advisory_lock({key}) FROM redis.states"));
         world.expect(1, "tgstate unlock redis", &["held by pid", kind, "--yes"]);
         assert_eq!(world.on_terminal("tgstate unlock redis", "[y/N]", "n\n").0, 3);
-        world.expect(1, "tgstate run redis --lock-timeout 0 -- terragrunt plan", &["lock"]);
+        world.expect(
+            1,
+            "tgstate run redis --lock-timeout 0 -- terragrunt plan",
+            &[if key == "id" { "is locked by pid" } else { "lock" }],
+        );
         follow(&world, "Stuck lock");
         code(session);
     }
@@ -210,7 +216,7 @@ fn l13_runbook_back_to_tier_0() {
 fn orphans_are_listed_and_retired() {
     let world = World::new(&["zero", "stays"], &["one", "row", "live"]).database();
     for stack in ["zero", "one", "row", "live"] {
-        world.put(stack, 2, "a");
+        world.write(&plain(stack), state(stack, 2, "a"));
     }
     world.write("state/stacks/lost/terraform.tfstate", state("L", 3, "a"));
     world.sh("tgstate encrypt; tgstate migrate row; rm .tgstate.ledger.yaml; tgstate encrypt; tgstate migrate one live; rm -r stacks/{zero,one,row}");

@@ -128,10 +128,14 @@ fn l5_the_vault_lock_is_shared_with_the_script_and_stops_a_stale_clone() {
     world.wait_for("started");
     assert_eq!(world.sh("vault kv get -field=locked secret/$NAME/a"), "true");
     other.refuses(4, "tgstate run -- true", &["in Vault is locked by"]);
-    world.expect(4, "tgstate encrypt --lock-timeout 0", &["is locked by tgstate"]);
+    for command in ["encrypt --lock-timeout 0", "unlock a --yes"] {
+        world.expect(4, &format!("tgstate {command}"), &["is locked by tgstate"]);
+    }
+    assert_eq!(world.sh("vault kv get -field=locked secret/$NAME/a"), "true");
     world.sh("touch ~/go");
     assert_eq!(code(run), 0);
     other.refuses(3, "tgstate run -- true", &["left serial 2", "git pull"]);
+    other.expect(0, "tgstate status", &["git pull"]);
     other.sh("git pull -q; tgstate run -- true");
 
     let hold = |holder: &str, age: u32| {
@@ -202,6 +206,8 @@ fn l12_workspaces_external_dependencies_and_cached_copies() {
         "tgstate run a -- terragrunt run -- workspace delete -force dev",
         &["tgstate retire stacks/a --workspace dev"],
     );
+    assert_eq!(world.history("a --workspace dev", "kept").len(), 1);
+    world.expect(1, "tgstate verify --workspace dve", &["workspace `dve`"]);
     world.sh("tgstate retire stacks/a --workspace dev; printf 'dependencies {\n paths = [\"../b\"]\n}\n' >>stacks/a/terragrunt.hcl");
     world.sh("cd stacks/a; tgstate run -- terragrunt run --all --queue-include-external -- plan -detailed-exitcode");
 

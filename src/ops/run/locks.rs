@@ -114,22 +114,6 @@ impl<'a> Locks<'a> {
         lock(&self.remote).get(&stack.path).map(|remote| remote.marks.clone()).unwrap_or_default()
     }
 
-    /// Stops a clone that has not pulled what the last holder of the lock left.
-    pub fn check_mark(&self, slot: &Slot<'_>, state: Option<&Floor>) -> Result<()> {
-        let Some(mark) = self.marks(slot.stack).remove(&slot.workspace) else { return Ok(()) };
-        let Some(verdict) = state.map_or(Some(crate::state::Verdict::Behind), |state| mark.objection(state)) else {
-            return Ok(());
-        };
-        let ours =
-            state.map_or("no state".into(), |state| format!("serial {} of lineage {}", state.serial, state.lineage));
-        Err(error!("the last run left serial {} of lineage {}, and this clone has {ours}", mark.serial, mark.lineage)
-            .refused(verdict.name())
-            .hint(format!(
-                "run `git pull`; if that state will never be pushed, run {}",
-                slot.command("unlock", "--clear-serial")
-            )))
-    }
-
     pub fn set_mark(&self, slot: &Slot<'_>, state: Option<Floor>) {
         if let Some(remote) = lock(&self.remote).get_mut(&slot.stack.path) {
             remote.marks.remove(&slot.workspace);

@@ -14,7 +14,7 @@ use locks::Locks;
 pub(super) use locks::check_lock_paths;
 
 use super::commit::UPDATE;
-use super::{Entry, Job, Report, decrypt, encrypt};
+use super::{Entry, Job, Report, add_new, decrypt, encrypt};
 use crate::env;
 use crate::error::{Error, Result, error};
 use crate::fs::{self, LockFile};
@@ -34,12 +34,16 @@ struct Before {
     state: Option<Floor>,
     had_plaintext: bool,
     backups: Vec<PathBuf>,
+    /// The session that held the row's lock.
+    holder: Option<i32>,
 }
 
 struct Run<'a> {
     /// The stacks in scope, and the dependencies whose outputs they read.
     job: Job<'a>,
     dependencies: Vec<String>,
+    /// The workspace that the engine is told to use, which may be a new one.
+    selected: Option<String>,
     /// By stack and workspace, once it is prepared.
     before: Mutex<BTreeMap<(String, String), Before>>,
 }
@@ -57,6 +61,7 @@ pub fn run(
     let run = Run {
         job: Job { commit, ..Job::new(repo, scope.stacks) },
         dependencies: scope.dependencies,
+        selected: workspace.clone().or(env::var("TF_WORKSPACE").map(String::from)),
         before: Mutex::default(),
     };
     let mut signals = child::Signals::catch()?;
@@ -81,17 +86,14 @@ pub fn run(
         return Ok((prepared, code));
     }
 
-    let mut finished = run.job.each_stack(|stack| run.finish(stack, code.is_some(), &locks));
-    finished
-        .stacks
-        .retain(|entry| entry.error.is_some() || !matches!(entry.outcome, "same" | "new" | "skipped" | "ok"));
+    let finished = run.job.each_stack(|stack| run.finish(stack, code, &locks));
     let Some(code) = code else {
         prepared.stacks.retain(|entry| entry.error.is_some());
         prepared.errors.extend(locks.release().err());
         let code = prepared.exit_code();
         return Ok((prepared, code));
     };
-    let changed = finished.stacks.iter().any(|entry| entry.error.is_none());
+    let changed = finished.stacks.iter().any(|entry| matches!(entry.outcome, "encrypted" | "recorded"));
     let mut finished = if changed { run.job.committing(finished, UPDATE) } else { finished };
     finished.errors.extend(locks.release().err());
     // 2 reads as drift, which must not hide a state that is not stored.
@@ -116,8 +118,9 @@ impl Run<'_> {
             }
             workspaces => workspaces?,
         };
-        let unseen: Vec<_> = locks.marks(stack).into_keys().filter(|name| !workspaces.contains(name)).collect();
-        workspaces.extend(unseen);
+        let unseen: Vec<_> =
+            locks.marks(stack).into_keys().chain(self.selected.clone().filter(|_| !dependency)).collect();
+        add_new(&mut workspaces, unseen);
         Ok(job.each_of(stack, &workspaces, |slot, entry| {
             let mut door = Door::open(slot)?;
             let survey =
@@ -126,8 +129,8 @@ impl Run<'_> {
             let state = survey.newest.as_ref().filter(|newest| !newest.is_placeholder()).map(|newest| newest.floor());
             survey.dangers.first().map_or(Ok(()), |danger| Err(danger.clone()))?;
             check_unshared(slot)?;
-            locks.check_mark(slot, state.as_ref())?;
-            let mut before = Before { state, ..Before::default() };
+            super::marks::check(slot, &locks.marks(stack), state.as_ref())?;
+            let mut before = Before { state, holder: holder(slot).map(|holder| holder.pid), ..Before::default() };
             if local {
                 if !dependency {
                     slot.check_sealable(survey.version(Role::Stored))?;
@@ -189,8 +192,9 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Stores what the command changed, if it `ran`, and removes the plaintexts that were not there before.
-    fn finish(&self, stack: &Stack, ran: bool, locks: &Locks<'_>) -> Result<Vec<Entry>> {
+    /// Stores what the command changed, if it ran and has a `code`, and removes the plaintexts that were not there before.
+    fn finish(&self, stack: &Stack, code: Option<u8>, locks: &Locks<'_>) -> Result<Vec<Entry>> {
+        let ran = code.is_some();
         let (job, dependency) = (&self.job, self.is_dependency(stack));
         let before = |slot: &Slot<'_>| lock(&self.before).get(&(stack.path.clone(), slot.workspace.clone())).cloned();
         if stack.tier() == Some(1) {
@@ -200,8 +204,9 @@ impl Run<'_> {
             // The command has its own word on a database that is down; a state in a file is what must not go unsaid.
             let workspaces =
                 job.repo.workspaces(stack, None, true).or_else(|_| job.repo.workspaces(stack, None, false))?;
-            return Ok(job
-                .each_of(stack, &workspaces, |slot, entry| finish_row(slot, entry, before(slot).unwrap_or_default())));
+            return Ok(job.each_of(stack, &workspaces, |slot, entry| {
+                finish_row(slot, entry, before(slot).unwrap_or_default(), code == Some(1))
+            }));
         }
         let _reading = if dependency {
             let Some(guard) = locks.reclaim(stack) else { return Ok(Vec::new()) };
@@ -210,8 +215,7 @@ impl Run<'_> {
             None
         };
         let mut workspaces = job.workspaces(stack, false)?;
-        let deleted: Vec<_> = locks.marks(stack).into_keys().filter(|name| !workspaces.contains(name)).collect();
-        workspaces.extend(deleted);
+        add_new(&mut workspaces, locks.marks(stack).into_keys());
         Ok(job.each_of(stack, &workspaces, |slot, entry| {
             entry.outcome = "same";
             // A workspace that was not prepared is new, unless the command never started.
@@ -240,8 +244,9 @@ fn finish_file(slot: &Slot<'_>, entry: &mut Entry, before: &Before, locks: Optio
         Found::Empty(_) if before.state.is_some() => return Err(kept(error!("the command left it empty").corrupt())),
         Found::Nothing if before.state.is_some() && !slot.sealed().file().is_some_and(fs::present) => {
             locks.iter().for_each(|locks| locks.set_mark(slot, None));
+            Door::open(slot)?.keep_deleted()?;
             warning!(
-                "{}: the command deleted the state; if that was meant, run {}",
+                "{}: the command deleted the state, which `tgstate history` still lists; if that was meant, run {}",
                 slot.stack.path,
                 slot.command("retire", "")
             );
@@ -262,8 +267,17 @@ fn finish_file(slot: &Slot<'_>, entry: &mut Entry, before: &Before, locks: Optio
     result.map_err(|error| if entry.outcome == "encrypted" { error } else { kept(error) })
 }
 
-fn finish_row(slot: &Slot<'_>, entry: &mut Entry, before: Before) -> Result<()> {
+fn finish_row(slot: &Slot<'_>, entry: &mut Entry, before: Before, failed: bool) -> Result<()> {
     check_errored(slot)?;
+    // The engine's own message describes the caller. A session that held the lock throughout is why it failed.
+    if failed
+        && before.holder.is_some()
+        && let Some(holder) = holder(slot).filter(|holder| Some(holder.pid) == before.holder)
+    {
+        return Err(
+            Error::locked("the row", holder).hint(format!("if that run is dead, run {}", slot.command("unlock", "")))
+        );
+    }
     if slot.entry()?.is_some() {
         return Ok(());
     }
@@ -279,6 +293,11 @@ fn finish_row(slot: &Slot<'_>, entry: &mut Entry, before: Before) -> Result<()> 
         }
     }
     Ok(())
+}
+
+fn holder(slot: &Slot<'_>) -> Option<crate::pg::Holder> {
+    let Place::Row(table) = slot.home() else { return None };
+    slot.server().ok()?.holders(&table, &slot.workspace).ok()?.into_iter().find(|holder| !holder.is_database_wide())
 }
 
 fn check_errored(slot: &Slot<'_>) -> Result<()> {

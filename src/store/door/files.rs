@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use super::{Door, Intent, Receipt};
+use super::{Door, Intent, Receipt, keep};
 use crate::error::Result;
 use crate::fs::{self, Staged};
 use crate::notice::warning;
 use crate::state::Verdict;
 use crate::store::kept::Reason;
 use crate::store::{Found, Place, Refresh, Version, backups, refusal};
+use crate::threads;
 
 impl Door<'_> {
     pub(super) fn write_sealed(&mut self, path: &Path, incoming: &Version, intent: Intent) -> Result<Receipt> {
@@ -50,11 +51,11 @@ impl Door<'_> {
         }
         let stored = Version { file: Some(path.to_owned()), ..slot.seal_over(&next, current, &key)? };
         let text = stored.sealed.as_ref().map_or("", |sealed| &sealed.envelope.text);
-        let mut staged = Staged::new(path, &[text.as_bytes()], fs::SHARED)?;
-        self.keep(current, intent.overrides(verdict))?;
-        if intent.from_plaintext {
-            slot.record_base(&slot.plaintext_path(), &stored)?;
-        }
+        let record = || {
+            keep(slot, current, intent.overrides(verdict))?;
+            if intent.from_plaintext { slot.record_base(&slot.plaintext_path(), &stored) } else { Ok(()) }
+        };
+        let (mut staged, ()) = threads::both(|| Staged::new(path, &[text.as_bytes()], fs::SHARED), record)?;
         staged.replace()?;
         Ok(Receipt::new(verdict, true, stored))
     }
@@ -85,10 +86,15 @@ impl Door<'_> {
             if unchanged.is_some() {
                 slot.record_base(path, incoming)?;
             } else {
-                self.keep(found.current(), intent.overrides(verdict))?;
-                let staged = Staged::new(path, &[incoming.text().as_bytes()], fs::PRIVATE)?;
-                let (inode, locked) = (staged.inode()?, self.locked(path)?);
-                slot.change_base(path, incoming, inode, || locked.replace(staged))?;
+                keep(slot, found.current(), intent.overrides(verdict))?;
+                let staged = Staged::empty(path, fs::PRIVATE)?;
+                let inode = staged.inode()?;
+                let (staged, ()) = threads::both(
+                    || staged.fill(&[incoming.text().as_bytes()]),
+                    || slot.prepare_base(path, incoming, inode),
+                )?;
+                self.locked(path)?.replace(staged)?;
+                slot.settle_base(path)?;
             }
         }
         Ok(Receipt::new(verdict, unchanged.is_none(), unchanged.unwrap_or(incoming).clone()))

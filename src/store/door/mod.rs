@@ -178,9 +178,9 @@ impl<'a> Door<'a> {
         }
         Ok(receipt)
     }
+}
 
-    fn keep(&self, displaced: Option<&Version>, overridden: bool) -> Result<()> {
-        let reason = if overridden { Reason::Overridden } else { Reason::Advanced };
-        displaced.map_or(Ok(()), |displaced| self.slot.keep(displaced, reason))
-    }
+fn keep(slot: &Slot<'_>, displaced: Option<&Version>, overridden: bool) -> Result<()> {
+    let reason = if overridden { Reason::Overridden } else { Reason::Advanced };
+    displaced.map_or(Ok(()), |displaced| slot.keep(displaced, reason))
 }

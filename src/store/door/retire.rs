@@ -1,5 +1,7 @@
 //! The door's removals. They come last: after the write is read back, the ledger is saved and a copy is kept.
 
+#![expect(clippy::disallowed_methods, reason = "this is the door")]
+
 use std::path::{Path, PathBuf};
 
 use super::{Door, Receipt};
@@ -64,6 +66,12 @@ impl Door<'_> {
                 self.locked(path)?.remove()?;
             }
         }
+        // To the engines, an empty folder is still a workspace.
+        let folder = place
+            .file()
+            .map(fs::parent)
+            .filter(|dir| slot.workspace != crate::stack::DEFAULT_WORKSPACE && fs::name(dir) == slot.workspace);
+        let _ = folder.map(std::fs::remove_dir);
         self.known.remove(place);
         Ok(())
     }
@@ -93,6 +101,11 @@ impl Door<'_> {
         }
         self.known.remove(&place);
         self.locked(&path)?.remove()
+    }
+
+    /// Keeps the last known version of a Tier 0 state that something else has deleted.
+    pub fn keep_deleted(&self) -> Result<()> {
+        self.slot.drop_base(&self.slot.plaintext_path())
     }
 
     fn remove_backups(&self, plaintext: &Path, spared: &[PathBuf]) -> Result<()> {

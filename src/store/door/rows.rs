@@ -3,7 +3,9 @@
 //! An open transaction stalls the engines, and keeping a copy may call Vault. So the row is read, judged and kept
 //! first; the change then goes through only if the row is still that one under the lock, and starts over if not.
 
-use super::{Door, Intent, Receipt};
+#![expect(clippy::disallowed_methods, reason = "this is the door")]
+
+use super::{Door, Intent, Receipt, keep};
 use crate::error::{Error, Result};
 use crate::notice::warning;
 use crate::pg::{Catalog, Keep, Server, Swap, Table};
@@ -35,7 +37,7 @@ impl Door<'_> {
             }
             let displaced = found.current().filter(|current| !current.is_placeholder());
             if let Some(displaced) = displaced.filter(|displaced| kept != Some(displaced.id())) {
-                self.keep(Some(displaced), intent.overrides(verdict))?;
+                keep(slot, Some(displaced), intent.overrides(verdict))?;
                 kept = Some(displaced.id());
             }
             let keep =
