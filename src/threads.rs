@@ -1,5 +1,6 @@
 //! Parallel work, shared caches and waiting.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,6 +16,11 @@ pub const WORKERS: usize = 8;
 /// The last signal that asked this process to stop, where a command catches them.
 pub static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
+thread_local! {
+/// Whether this thread works on one item of many, which keep the cores busy already.
+static AMONG_OTHERS: Cell<bool> = const { Cell::new(false) };
+}
+
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -24,12 +30,14 @@ pub fn map<'a, T: Sync, R: Send>(items: &'a [T], width: usize, work: impl Fn(&'a
     let next = AtomicUsize::new(0);
     let results = Mutex::new(Vec::with_capacity(items.len()));
     let drain = || {
+        let outer = AMONG_OTHERS.replace(AMONG_OTHERS.get() || items.len() > 1);
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(item) = items.get(index) else { break };
             let result = work(item);
             lock(&results).push((index, result));
         }
+        AMONG_OTHERS.set(outer);
     };
     std::thread::scope(|scope| {
         for _ in 1..width.min(items.len()) {
@@ -51,6 +59,9 @@ pub fn compute<'a, T: Sync, R: Send>(items: &'a [T], work: impl Fn(&'a T) -> R +
 
 /// Does two things at once, so that one state keeps two cores or two disk waits going.
 pub fn both<A, B: Send>(here: impl FnOnce() -> Result<A>, beside: impl FnOnce() -> Result<B> + Send) -> Result<(A, B)> {
+    if AMONG_OTHERS.get() {
+        return Ok((here()?, beside()?));
+    }
     std::thread::scope(|scope| {
         let other = std::thread::Builder::new().spawn_scoped(scope, beside).context("cannot start a thread")?;
         let result = here();

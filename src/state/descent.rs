@@ -11,7 +11,7 @@ use super::State;
 use crate::json::{self, Kind, Reader};
 
 /// How many ancestors a version remembers.
-const ANCESTORS: usize = 64;
+const ANCESTORS: usize = 32;
 
 /// A digest of a state's content that layout, escapes, `terraform_version` and rounding by sops leave alone.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
