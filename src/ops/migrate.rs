@@ -8,7 +8,7 @@ use super::{Entry, Job, Report, absent};
 use crate::error::{Error, Result, error};
 use crate::notice::warning;
 use crate::state::Verdict;
-use crate::store::{Door, Found, Intent, Origin, Place, Slot, Version, refusal};
+use crate::store::{Door, Found, Intent, Origin, Place, Repo, Slot, Version, refusal};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sources {
@@ -45,7 +45,7 @@ pub fn migrate(mut job: Job<'_>, sources: Sources, from: Option<&str>) -> Result
         let workspaces = job.workspaces(stack, moves_rows && job.named)?;
         let entries = job.each_of(stack, &workspaces, |slot, entry| migrate_slot(&job, &claims, sources, slot, entry));
         if entries.iter().all(|entry| entry.error.is_none()) && entries.iter().any(|entry| entry.serial.is_some()) {
-            job.repo.forget_old_backend(stack, None)?;
+            job.repo.forget_old_backend(stack)?;
         }
         Ok(entries)
     });
@@ -59,23 +59,21 @@ pub fn migrate(mut job: Job<'_>, sources: Sources, from: Option<&str>) -> Result
             .errors
             .push(error!("no state was found under `{from}`").hint("`tgstate status` lists what no stack claims"));
     }
-    let uncommitted = job
-        .repo
-        .git
-        .as_ref()
-        .filter(|_| moved && (job.commit || job.repo.config.git.commit))
-        .and_then(|git| git.uncommitted().ok());
-    if let Some(file) = uncommitted
-        .iter()
-        .flatten()
-        .find(|file| file.extension().is_some_and(|extension| extension == "hcl" || extension == "tf"))
-    {
-        warning!(
-            "{} is not committed; push the HCL with the state, or other clones will look in the old place",
-            job.repo.show(file)
-        );
+    if moved && (job.commit || job.repo.config.git.commit) {
+        warn_of_uncommitted_hcl(job.repo);
     }
     Ok(job.committing(report, "migrate state"))
+}
+
+fn warn_of_uncommitted_hcl(repo: &Repo) {
+    let files = repo.git.as_ref().and_then(|git| git.uncommitted().ok()).unwrap_or_default();
+    if let Some(file) = files
+        .iter()
+        .map(|file| repo.show(file))
+        .find(|file| file.ends_with(".hcl") && !file.ends_with(".lock.hcl") || file.ends_with(".tf"))
+    {
+        warning!("{file} is not committed; push the HCL with the state, or other clones will look in the old place");
+    }
 }
 
 fn migrate_slot(job: &Job<'_>, claims: &Claims, mode: Sources, slot: &Slot<'_>, entry: &mut Entry) -> Result<()> {
@@ -120,7 +118,7 @@ fn migrate_slot(job: &Job<'_>, claims: &Claims, mode: Sources, slot: &Slot<'_>, 
                 verdict @ ("behind" | "forked" | "unrelated") => {
                     let accept = slot.command("migrate", &format!("--accept {verdict}"));
                     let lost = format!("bring the state back with {}", slot.command("restore", "--from BACKUP"));
-                    let usual = if error.message.contains("the ledger") {
+                    let usual = if crate::store::is_ledgers(&error) {
                         lost
                     } else {
                         format!("if the destination is right, run {discard}")

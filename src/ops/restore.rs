@@ -53,7 +53,7 @@ pub fn restore(job: &Job<'_>, from: &str) -> Result<Report> {
                         && is_backup
                         && !job.named
                         && stack.tier() == Some(0)
-                        && !error.message.contains("the ledger") =>
+                        && !crate::store::is_ledgers(&error) =>
                 {
                     entry.outcome = "skipped";
                     entry.remark("newer than the backup".into());

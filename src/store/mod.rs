@@ -25,7 +25,7 @@ pub use place::{Found, Place, Version, encrypted_path};
 pub use reach::{PLAINTEXT_PATTERNS, backups};
 pub use repo::{Options, Repo};
 pub use sealing::Refresh;
-pub use slot::{HISTORY_DEPTH, Slot, creation, refusal, table_of};
+pub use slot::{HISTORY_DEPTH, Slot, creation, is_ledgers, refusal, table_of};
 pub use sources::Origin;
 pub use survey::{Role, Survey};
 pub use timeline::Moment;

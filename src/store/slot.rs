@@ -210,11 +210,17 @@ impl<'a> Slot<'a> {
     }
 }
 
+const LEDGER: &str = "the ledger";
+
+/// Whether a refusal comes from the ledger, and not from the state in the way.
+pub fn is_ledgers(refusal: &Error) -> bool {
+    refusal.message.contains(LEDGER)
+}
+
 /// Words a refusal, with the addresses that going on would drop. With no current state, it is the ledger's.
 pub fn refusal(verdict: Verdict, incoming: &Version, current: Option<&Version>, floor: Option<&Floor>) -> Error {
     let current = current.filter(|current| !current.is_placeholder());
-    let (label, floor) =
-        current.map_or(("the ledger", floor.cloned()), |current| (&current.label, Some(current.floor())));
+    let (label, floor) = current.map_or((LEDGER, floor.cloned()), |current| (&current.label, Some(current.floor())));
     let Floor { lineage, serial } = floor.unwrap_or_else(|| incoming.floor());
     let ours = format!("{} (serial {})", incoming.label, incoming.serial);
     let mut message = match verdict {

@@ -127,11 +127,18 @@ impl Repo {
     }
 
     /// Removes the engines' records of another backend, which would make the next `init` stop and ask. The caller has
-    /// found the state where the HCL has it, and may give the connection string that the engine is about to get.
-    pub fn forget_old_backend(&self, stack: &Stack, conn_str: Option<&str>) -> Result<()> {
-        for dir in
-            working_dirs(stack)?.into_iter().filter(|dir| !self.options.dry_run && dir.join(".terraform").is_dir())
-        {
+    /// found the state where the HCL has it.
+    pub fn forget_old_backend(&self, stack: &Stack) -> Result<()> {
+        self.forget_records(stack, working_dirs(stack)?, None)
+    }
+
+    /// The same for Terragrunt's cache alone, which initialises itself again, and for another connection string too.
+    pub fn refresh_cache(&self, stack: &Stack, conn_str: Option<&str>) -> Result<()> {
+        self.forget_records(stack, stack.cache_dirs()?, conn_str)
+    }
+
+    fn forget_records(&self, stack: &Stack, dirs: Vec<PathBuf>, conn_str: Option<&str>) -> Result<()> {
+        for dir in dirs.into_iter().filter(|_| !self.options.dry_run) {
             let record = backend_record(&dir).unwrap_or_default();
             let (kind, config) = (record["type"].as_str().unwrap_or("local"), &record["config"]);
             let is = |key: &str, value: &str| config[key].as_str().is_none_or(|recorded| recorded == value);

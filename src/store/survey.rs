@@ -222,7 +222,7 @@ impl Slot<'_> {
         let accept = self.command(verb, &format!("--accept {outcome}"));
         let other_way = self.command(if verb == "encrypt" { "decrypt" } else { "encrypt" }, "");
         let hint = match outcome {
-            "behind" | "unrelated" if error.message.contains("the ledger") => {
+            "behind" | "unrelated" if super::is_ledgers(&error) => {
                 format!("pull, or restore the right state; {accept} overrides the ledger")
             }
             "behind" => format!("run {other_way} to catch up; {diff} shows the difference"),

@@ -180,7 +180,7 @@ fn l13_runbook_renamed_stack() {
     renamed.sh("git mv stacks/redis stacks/cache");
     renamed.expect(0, "tgstate status", &["stacks/redis: an orphan", "pg:redis", "--from stacks/redis"]);
     renamed.expect(3, "tgstate verify", &["no longer a stack"]);
-    renamed.expect(0, "tgstate run cache -- true", &["--from stacks/redis"]);
+    renamed.refuses(3, "tgstate run cache -- touch ran", &["--from stacks/redis"]);
     follow(&world, "Renamed stack");
     assert_eq!((world.row("cache"), world.sql("SELECT count(*) FROM redis.states")), (row, "0".into()));
 
