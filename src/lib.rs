@@ -5,11 +5,13 @@
 
 mod env;
 mod error;
+mod notice;
+
+mod threads;
+
 mod fs;
 mod json;
 mod net;
-mod notice;
-mod threads;
 mod yaml;
 
 mod git;
