@@ -17,8 +17,8 @@ pub const WORKERS: usize = 8;
 pub static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
 thread_local! {
-/// Whether this thread works on one item of many, which keep the cores busy already.
-static AMONG_OTHERS: Cell<bool> = const { Cell::new(false) };
+    /// Whether this thread works on one item of many, which keep the cores busy already.
+    static AMONG_OTHERS: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -112,7 +112,6 @@ impl Evaluator<'_> {
             ("fileexists", [path]) => Bool(file(path)?.is_file()),
             ("templatefile", [path, variables]) => {
                 let text = self.loader.text(&file(path)?)?;
-
                 let template = hcl_edit::parser::parse_template(&text).map_err(|_| unsupported(name))?;
                 let rendered = self.template(at.scope.at().with(variables.map()?), &template, true);
                 // The template's own positions mean nothing in the calling file.

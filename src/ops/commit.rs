@@ -9,9 +9,13 @@ use crate::notice::{note, warning};
 use crate::store::Place;
 
 impl Job<'_> {
+    pub(super) fn commits(&self) -> bool {
+        self.commit || self.repo.config.git.commit
+    }
+
     /// Commits if that was asked for, and adds any failure to the report.
     pub(super) fn committing(&self, mut report: Report, summary: &str) -> Report {
-        if (self.commit || self.repo.config.git.commit) && !self.repo.options.dry_run {
+        if self.commits() && !self.repo.options.dry_run {
             let committed = self.commit_files(&report, summary);
             report.errors.extend(
                 committed.err().map(|error| error.or_hint("the state is safe in the work tree; commit it by hand")),

@@ -70,14 +70,7 @@ pub(super) fn encrypt_slot(
 }
 
 pub fn rekey(job: Job<'_>) -> Report {
-    let report = job.each_stack(|stack| {
-        // A Tier 1 stack that is not migrated yet has files too.
-        let mut workspaces = job.workspaces(stack, false)?;
-        workspaces.retain(|name| {
-            stack.tier() == Some(0) || job.slot(stack, name).sealed().file().is_some_and(crate::fs::present)
-        });
-        Ok(job.each_of(stack, &workspaces, rekey_slot))
-    });
+    let report = job.each_stack(|stack| Ok(job.each_of(stack, &job.file_workspaces(stack)?, rekey_slot)));
     job.committing(report, "rekey encrypted state")
 }
 

@@ -30,7 +30,10 @@ pub(super) fn check(slot: &Slot<'_>, marks: &Marks, state: Option<&Floor>) -> Re
 /// Moves a state under the Vault lock, where runs have used one, and leaves word of where it went. Vault is no
 /// condition for a migration, so without it the move goes on.
 pub(super) fn moving<T>(slot: &Slot<'_>, state: Floor, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let acquire = || match read(slot).filter(|_| !slot.repo.options.dry_run).transpose()? {
+    if slot.repo.options.dry_run {
+        return work();
+    }
+    let acquire = || match read(slot).transpose()? {
         Some(mut lock) if !lock.is_unused() => lock.acquire().map(|()| Some(lock)),
         _ => Ok(None),
     };

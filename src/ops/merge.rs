@@ -22,10 +22,7 @@ pub fn merge(job: &Job<'_>, takes: &Takes) -> Result<Report> {
     merge_ledger(job.repo, unmerged.get(&job.repo.ledger.path).cloned().unwrap_or_default())?;
     let resolved = Mutex::new(Vec::new());
     let mut report = job.each_stack(|stack| {
-        let mut workspaces = job.workspaces(stack, false)?;
-        workspaces
-            .retain(|name| stack.tier() == Some(0) || job.slot(stack, name).sealed().file().is_some_and(fs::present));
-        Ok(job.each_of(stack, &workspaces, |slot, entry| {
+        Ok(job.each_of(stack, &job.file_workspaces(stack)?, |slot, entry| {
             let file = encrypted_path(&slot.plaintext_path());
             if merge_slot(slot, entry, unmerged.get(&file).cloned().unwrap_or_default(), takes)?
                 && !job.repo.options.dry_run

@@ -59,7 +59,7 @@ pub fn migrate(mut job: Job<'_>, sources: Sources, from: Option<&str>) -> Result
             .errors
             .push(error!("no state was found under `{from}`").hint("`tgstate status` lists what no stack claims"));
     }
-    if moved && (job.commit || job.repo.config.git.commit) {
+    if moved && job.commits() {
         warn_of_uncommitted_hcl(job.repo);
     }
     Ok(job.committing(report, "migrate state"))

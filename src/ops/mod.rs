@@ -86,6 +86,15 @@ impl<'a> Job<'a> {
             .map_or_else(|| self.repo.workspaces(stack, self.origin.as_ref(), rows), |name| Ok(vec![name]))
     }
 
+    /// The workspaces that have files. A Tier 1 stack that is not migrated yet has some too.
+    fn file_workspaces(&self, stack: &Stack) -> Result<Vec<String>> {
+        let mut workspaces = self.workspaces(stack, false)?;
+        workspaces.retain(|name| {
+            stack.tier() == Some(0) || self.slot(stack, name).sealed().file().is_some_and(crate::fs::present)
+        });
+        Ok(workspaces)
+    }
+
     fn slot(&'a self, stack: &'a Stack, workspace: &str) -> Slot<'a> {
         Slot { origin: self.origin.as_ref(), ..Slot::new(self.repo, stack, workspace) }
     }

@@ -166,6 +166,15 @@ impl Repo {
 }
 
 impl Slot<'_> {
+    /// Where the HCL has the state now.
+    fn own_places(&self) -> Vec<Place> {
+        match self.stack.tier() {
+            Some(0) => vec![self.sealed(), self.plain()],
+            Some(_) => vec![self.home()],
+            None => Vec::new(),
+        }
+    }
+
     /// Every place but its home in which the state may have been, whether or not anything is there now.
     pub fn former_places(&self, retired_too: bool) -> Result<Vec<Place>> {
         let repo = self.repo;
@@ -183,11 +192,7 @@ impl Slot<'_> {
         if let Some(Origin::Table(table)) = self.origin {
             places.push(Place::Row(table.clone()));
         }
-        let own = match self.stack.tier() {
-            Some(0) => vec![self.sealed(), self.plain()],
-            Some(_) => vec![self.home()],
-            None => Vec::new(),
-        };
+        let own = self.own_places();
         places.sort();
         places.dedup();
         places.retain(|place| !own.contains(place));
@@ -200,8 +205,7 @@ impl Slot<'_> {
         places.retain(|place| place.file().is_none_or(fs::present));
         if !places.is_empty() {
             // Through a symbolic link, two paths are one file.
-            let own = if self.stack.tier() == Some(0) { vec![self.sealed(), self.plain()] } else { Vec::new() };
-            let mut seen: BTreeSet<_> = own.iter().filter_map(Place::file).map(fs::resolve).collect();
+            let mut seen: BTreeSet<_> = self.own_places().iter().filter_map(Place::file).map(fs::resolve).collect();
             places.retain(|place| place.file().is_none_or(|file| seen.insert(fs::resolve(file))));
             let ledger = self.repo.ledger.saved()?;
             let ours = |path: &String| {

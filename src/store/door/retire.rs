@@ -95,9 +95,10 @@ impl Door<'_> {
         self.slot.repo.save_ledger()?;
         self.remove_backups(&path, spared)?;
         // Terragrunt copies the stack's folder into its cache, with any state that lies in it.
-        for dir in self.slot.stack.cache_dirs()? {
-            let Ok(copy) = path.strip_prefix(&self.slot.stack.dir).map(|inside| dir.join(inside)) else { break };
-            self.remove_copies([backups(&copy)?, Vec::from_iter(copy.exists().then_some(copy))].concat())?;
+        if let Ok(inside) = path.strip_prefix(&self.slot.stack.dir) {
+            for copy in self.slot.stack.cache_dirs()?.iter().map(|dir| dir.join(inside)) {
+                self.remove_copies([backups(&copy)?, Vec::from_iter(copy.exists().then_some(copy))].concat())?;
+            }
         }
         self.known.remove(&place);
         self.locked(&path)?.remove()
