@@ -50,6 +50,11 @@ pub fn bootstrap(job: &Job<'_>, env_file: Option<&Path>) -> (Report, Vec<Secret>
 }
 
 fn export(repo: &Repo, file: &Path, variables: &[(&str, Secret)], for_github: bool) -> Result<String> {
+    // Every state, plain or encrypted, is a JSON object, and no file of variables is.
+    if file.is_file() && fs::read_text(file, fs::STATE_LIMIT)?.is_some_and(|text| text.trim_start().starts_with('{')) {
+        return Err(error!("{} holds JSON, perhaps a state, and is left as it is", repo.show(file))
+            .hint("give --env-file a path of its own"));
+    }
     let mut text = zeroize::Zeroizing::new(String::new());
     for (name, value) in variables {
         if for_github && value.expose().contains(['\n', '\r']) {

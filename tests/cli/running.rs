@@ -174,6 +174,9 @@ fn bootstrap_prepares_a_shallow_clone() {
     world.sh("git clone -q --depth 1 file://$PWD ../ci; cd ../ci; tgstate bootstrap --env-file job.env
         test $(stat -c %a job.env) = 600; test -z \"$(git status --porcelain)\"; test -s state/stacks/zero/terraform.tfstate
         . ./job.env; cd stacks/a; terragrunt plan -detailed-exitcode");
+    for file in [plain("zero"), enc("zero")] {
+        world.refuses(1, &format!("tgstate bootstrap --env-file {file}"), &["perhaps a state"]);
+    }
     let password = world.sh("vault read -field=password db-$NAME/static-creds/tf");
     let github = world.with("GITHUB_ACTIONS", "true").with("GITHUB_ENV", world.home.join("github").display());
     github.expect(
