@@ -3,7 +3,12 @@
 //! Each figure is the median of several runs, each after a set-up that is not timed and a `sync`. Memory is the peak of
 //! the largest process, from GNU time.
 
-#![allow(dead_code, clippy::disallowed_methods, clippy::print_stdout, reason = "shares the tests' support, and prints")]
+#![allow(
+    dead_code,
+    clippy::disallowed_methods,
+    clippy::print_stdout,
+    reason = "shares the tests' support, and prints"
+)]
 
 #[path = "../tests/cli/support/estate.rs"]
 mod estate;
@@ -49,9 +54,17 @@ fn time(world: &World, setup: &str, line: &str) -> Figure {
     let run = |words: &[&str]| {
         world.sh(&format!("{setup}\nsync"));
         let mut command = std::process::Command::new(words[0]);
-        command.args(&words[1..]).current_dir(&world.dir).env_clear().envs(&world.env);
+        command
+            .args(&words[1..])
+            .current_dir(&world.dir)
+            .env_clear()
+            .envs(&world.env);
         let (start, output) = (Instant::now(), command.output().unwrap());
-        assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{line}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         start.elapsed().as_secs_f64()
     };
     let first = run(&[&["/usr/bin/time", "-f", "%M", "-o", "../peak"], &direct[..]].concat());
@@ -66,15 +79,25 @@ fn time(world: &World, setup: &str, line: &str) -> Figure {
     };
     let mut times: Vec<_> = (0..runs).map(|_| run(&direct)).collect();
     times.sort_by(f64::total_cmp);
-    Figure { seconds: times[runs / 2], megabytes: world.read("../peak").trim().parse::<f64>().unwrap() / 1e3 }
+    Figure {
+        seconds: times[runs / 2],
+        megabytes: world.read("../peak").trim().parse::<f64>().unwrap() / 1e3,
+    }
 }
 
 fn heading(columns: &[&str]) {
-    println!("\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+    println!(
+        "\n| {} |\n|{}",
+        columns.join(" | "),
+        "---|".repeat(columns.len())
+    );
 }
 
 fn compare(work: &str, ours: Figure, peer: &str, theirs: Figure) {
-    println!("| {work} | {ours} | {peer} | {theirs} | {:.1}x |", theirs.seconds / ours.seconds);
+    println!(
+        "| {work} | {ours} | {peer} | {theirs} | {:.1}x |",
+        theirs.seconds / ours.seconds
+    );
 }
 
 struct Bench {
@@ -92,24 +115,44 @@ impl Bench {
         // As in a real monorepo, the root lists a few names.
         world.tier0(&["infra", "platform", "vault"]);
         world.sh("cp root.hcl ../tier1.hcl; sed -i 's/contains(local.tier0/!&/' root.hcl; echo '*.tfstate*\n!*.enc' >> .gitignore");
-        let recipients = format!("{},{}", world.recipient(), world.sh("age-keygen 2>/dev/null | age-keygen -y"));
+        let recipients = format!(
+            "{},{}",
+            world.recipient(),
+            world.sh("age-keygen 2>/dev/null | age-keygen -y")
+        );
         world.rule(&format!("age: {recipients}"));
-        names
-            .iter()
-            .zip(sizes)
-            .for_each(|(name, values)| world.write(&plain(name), estate::state(&mut self.rng, *values, instances)));
+        names.iter().zip(sizes).for_each(|(name, values)| {
+            world.write(
+                &plain(name),
+                estate::state(&mut self.rng, *values, instances),
+            )
+        });
         world.commit();
-        let rops_recipients =
-            recipients.split(',').map(|recipient| format!("--age {recipient}")).collect::<Vec<_>>().join(" ");
-        world.with("ROPS_AGE", world.sh("grep AGE- ~/.config/sops/age/keys.txt")).with("TO", rops_recipients)
+        let rops_recipients = recipients
+            .split(',')
+            .map(|recipient| format!("--age {recipient}"))
+            .collect::<Vec<_>>()
+            .join(" ");
+        world
+            .with(
+                "ROPS_AGE",
+                world.sh("grep AGE- ~/.config/sops/age/keys.txt"),
+            )
+            .with("TO", rops_recipients)
     }
 
     /// Encrypts and commits the estate, and puts its stacks in Tier 1. Returns the set-up for a migration too.
     fn tier1(&self, world: &World, port: u16, settings: &str) -> (World, String) {
-        let world = world.database_on(&self.postgres).vault_on(&self.vault).vault_credentials(port, settings);
+        let world = world
+            .database_on(&self.postgres)
+            .vault_on(&self.vault)
+            .vault_credentials(port, settings);
         world.sh(&format!("vault secrets enable -path=transit-$NAME transit; {NO_ENC}; tgstate -q encrypt --remove; cp ../tier1.hcl root.hcl"));
         world.commit();
-        (world, format!("{FORGET}; git checkout -q .; {EMPTY_DATABASE}"))
+        (
+            world,
+            format!("{FORGET}; git checkout -q .; {EMPTY_DATABASE}"),
+        )
     }
 
     fn files(&self, world: &World, work: &str, stack: &str, files: &str, with_sops: bool) {
@@ -122,26 +165,47 @@ impl Bench {
         };
         let mut peers = Vec::new();
         if with_sops {
-            peers.push(("sops", [format!("{SOPS} --output @.peer -e @"), format!("{SOPS} --output @.out -d @.peer")]));
+            peers.push((
+                "sops",
+                [
+                    format!("{SOPS} --output @.peer -e @"),
+                    format!("{SOPS} --output @.out -d @.peer"),
+                ],
+            ));
         }
         if self.has_rops {
             peers.push((
                 "rops",
-                ["rops encrypt -f json $TO <@ >@.peer".into(), "rops decrypt -f json <@.peer >@.out".into()],
+                [
+                    "rops encrypt -f json $TO <@ >@.peer".into(),
+                    "rops decrypt -f json <@.peer >@.out".into(),
+                ],
             ));
         }
         let only = |setup: &str| {
             if stack.is_empty() {
                 setup.into()
             } else {
-                setup.replace("find state", &format!("find state/stacks/{stack}")).replace(FORGET, ":")
+                setup
+                    .replace("find state", &format!("find state/stacks/{stack}"))
+                    .replace(FORGET, ":")
             }
         };
-        let ours = [("encrypt", NO_ENC), ("decrypt", NO_PLAIN)]
-            .map(|(verb, setup)| time(world, &only(setup), format!("tgstate -q {verb} {stack}").trim()));
+        let ours = [("encrypt", NO_ENC), ("decrypt", NO_PLAIN)].map(|(verb, setup)| {
+            time(
+                world,
+                &only(setup),
+                format!("tgstate -q {verb} {stack}").trim(),
+            )
+        });
         for (peer, lines) in peers {
             for ((verb, ours), line) in ["encrypt", "decrypt"].iter().zip(ours).zip(lines) {
-                compare(&format!("`{verb}`: {work}"), ours, peer, time(world, "", &each(&line)));
+                compare(
+                    &format!("`{verb}`: {work}"),
+                    ours,
+                    peer,
+                    time(world, "", &each(&line)),
+                );
             }
         }
         world.sh("find state -name '*.peer' -delete -o -name '*.out' -delete");
@@ -150,8 +214,13 @@ impl Bench {
     fn peers(&mut self) {
         let world = self.estate(&estate::sizes(105), None);
         heading(&["Work", "tgstate", "Peer", "Its figures", "Ratio"]);
-        let megabytes =
-            |world: &World| world.sh("cat state/stacks/*/terraform.tfstate | wc -c").parse::<f64>().unwrap() / 1e6;
+        let megabytes = |world: &World| {
+            world
+                .sh("cat state/stacks/*/terraform.tfstate | wc -c")
+                .parse::<f64>()
+                .unwrap()
+                / 1e6
+        };
         self.files(
             &world,
             &format!("105 states, {:.0} MB", megabytes(&world)),
@@ -161,25 +230,42 @@ impl Bench {
         );
         self.files(&world, "one median state", "s52", &plain("s52"), true);
         let large = self.estate(&[290_000], None);
-        self.files(&large, &format!("one state of {:.0} MB", megabytes(&large)), "", &plain("s0"), false);
+        self.files(
+            &large,
+            &format!("one state of {:.0} MB", megabytes(&large)),
+            "",
+            &plain("s0"),
+            false,
+        );
 
         let (world, reset) = self.tier1(&world, self.postgres.port, "");
         let login = "export PGPASSWORD=$(vault read -field=password db-$NAME/static-creds/tf) PGUSER=$NAME PGDATABASE=$NAME PGHOST=127.0.0.1";
         let each = |script: &str| {
-            format!("{login} PGPORT={}; ls stacks | xargs -P2 -n1 bash -e ../{script}", self.postgres.port)
+            format!(
+                "{login} PGPORT={}; ls stacks | xargs -P2 -n1 bash -e ../{script}",
+                self.postgres.port
+            )
         };
         let decrypt = format!("{SOPS} -d state/stacks/$1/terraform.tfstate.enc");
         let table = "CREATE SCHEMA $1; CREATE TABLE $1.states (id bigint NOT NULL DEFAULT nextval('public.global_states_id_seq') PRIMARY KEY, \
             name text UNIQUE, data text); CREATE UNIQUE INDEX states_by_name ON $1.states (name); INSERT INTO $1.states (name, data) VALUES ('default', \\$json\\$";
         world.write(
             "../load",
-            format!("{{ echo \"{table}\"; {decrypt}; echo '$json$);'; }} | psql -q1 -v ON_ERROR_STOP=1"),
+            format!(
+                "{{ echo \"{table}\"; {decrypt}; echo '$json$);'; }} | psql -q1 -v ON_ERROR_STOP=1"
+            ),
         );
         world.write("../check", format!("git show HEAD:state/stacks/$1/terraform.tfstate.enc | {SOPS} -d /dev/stdin | sha256sum; psql -Atc \"SELECT data FROM $1.states\" | sha256sum"));
-        let sequence =
-            format!("{reset}; psql -q \"$ADMIN\" -c \"SET ROLE $NAME\" -c 'CREATE SEQUENCE global_states_id_seq'");
+        let sequence = format!(
+            "{reset}; psql -q \"$ADMIN\" -c \"SET ROLE $NAME\" -c 'CREATE SEQUENCE global_states_id_seq'"
+        );
         let theirs = time(&world, &sequence, &each("load"));
-        compare("`migrate`: 105 states", time(&world, &reset, "tgstate -q migrate"), "sops into psql", theirs);
+        compare(
+            "`migrate`: 105 states",
+            time(&world, &reset, "tgstate -q migrate"),
+            "sops into psql",
+            theirs,
+        );
         compare(
             "`verify --against HEAD`",
             time(&world, "", "tgstate -q verify --against HEAD"),
@@ -204,14 +290,25 @@ impl Bench {
     }
 
     /// Every other command on one estate.
-    fn commands(&mut self, sizes: &[usize], instances: Option<usize>) -> Vec<(&'static str, Figure)> {
+    fn commands(
+        &mut self,
+        sizes: &[usize],
+        instances: Option<usize>,
+    ) -> Vec<(&'static str, Figure)> {
         let world = self.estate(sizes, instances);
         let mut figures = Vec::new();
-        let mut add = |name, world: &World, setup: &str, line: &str| figures.push((name, time(world, setup, line)));
+        let mut add = |name, world: &World, setup: &str, line: &str| {
+            figures.push((name, time(world, setup, line)))
+        };
         add("encrypt", &world, NO_ENC, "tgstate -q encrypt");
         add("decrypt", &world, NO_PLAIN, "tgstate -q decrypt");
         add("status, Tier 0", &world, "", "tgstate status");
-        add("rekey", &world, "rm -rf .git/tgstate/kept-v1", "tgstate -q rekey");
+        add(
+            "rekey",
+            &world,
+            "rm -rf .git/tgstate/kept-v1",
+            "tgstate -q rekey",
+        );
         // What follows commits the estate several times, which for one huge file would time git for many minutes.
         if sizes == [HUGE / 10] || sizes == [HUGE] {
             world.sh("rm -rf .git/tgstate state/stacks/*/*.tfstate; cp ../tier1.hcl root.hcl");
@@ -222,8 +319,18 @@ impl Bench {
                 &format!("{FORGET}; {EMPTY_DATABASE}"),
                 "tgstate -q migrate --keep-source",
             );
-            add("backup", &world, "rm -rf ../backup", "tgstate -q backup --to ../backup");
-            add("restore", &world, EMPTY_DATABASE, "tgstate -q restore --from ../backup");
+            add(
+                "backup",
+                &world,
+                "rm -rf ../backup",
+                "tgstate -q backup --to ../backup",
+            );
+            add(
+                "restore",
+                &world,
+                EMPTY_DATABASE,
+                "tgstate -q restore --from ../backup",
+            );
             return figures;
         }
         world.commit();
@@ -236,7 +343,12 @@ impl Bench {
         let change = format!(
             "{reset}; sed -i '0,/\"serial\": 10/s//\"serial\": 11/; 0,/\"schema_version\": 0/s//\"schema_version\": 1/' state/stacks/*/*.tfstate"
         );
-        add("encrypt, one value changed in each", &world, &change, "tgstate -q encrypt");
+        add(
+            "encrypt, one value changed in each",
+            &world,
+            &change,
+            "tgstate -q encrypt",
+        );
         add("diff", &world, &change, "tgstate diff");
         world.sh(&format!(
             "{reset}; {}; tgstate -q encrypt; git commit -qam theirs; git tag theirs; git reset -q --hard HEAD^",
@@ -245,7 +357,10 @@ impl Bench {
         add(
             "merge",
             &world,
-            &format!("git reset -q --hard; {reset}; {}; git checkout -q theirs state", edit(12, "ours")),
+            &format!(
+                "git reset -q --hard; {reset}; {}; git checkout -q theirs state",
+                edit(12, "ours")
+            ),
             "tgstate -q merge",
         );
         world.sh(&format!("git reset -q --hard; {reset}"));
@@ -253,17 +368,36 @@ impl Bench {
         add("list", &world, "", "tgstate list");
         add("migrate", &world, &reset, "tgstate -q migrate");
         add("status, Tier 1", &world, "", "tgstate status");
-        add("backup", &world, "rm -rf ../backup", "tgstate -q backup --to ../backup");
-        add("restore", &world, EMPTY_DATABASE, "tgstate -q restore --from ../backup");
+        add(
+            "backup",
+            &world,
+            "rm -rf ../backup",
+            "tgstate -q backup --to ../backup",
+        );
+        add(
+            "restore",
+            &world,
+            EMPTY_DATABASE,
+            "tgstate -q restore --from ../backup",
+        );
         figures
     }
 
-    fn growth(&mut self, small: (&str, &[usize], Option<usize>), large: (&str, &[usize], Option<usize>)) {
+    fn growth(
+        &mut self,
+        small: (&str, &[usize], Option<usize>),
+        large: (&str, &[usize], Option<usize>),
+    ) {
         heading(&["Work", small.0, large.0, "Growth"]);
-        for ((name, small), (_, large)) in
-            self.commands(small.1, small.2).into_iter().zip(self.commands(large.1, large.2))
+        for ((name, small), (_, large)) in self
+            .commands(small.1, small.2)
+            .into_iter()
+            .zip(self.commands(large.1, large.2))
         {
-            println!("| {name} | {small} | {large} | {:.1}x |", large.seconds / small.seconds);
+            println!(
+                "| {name} | {small} | {large} | {:.1}x |",
+                large.seconds / small.seconds
+            );
         }
     }
 
@@ -276,11 +410,18 @@ impl Bench {
                 plain("s0")
             )
         };
-        let (ours, sops) = ("tgstate -q encrypt", format!("{SOPS} --output {} -e {}", enc("s0"), plain("s0")));
+        let (ours, sops) = (
+            "tgstate -q encrypt",
+            format!("{SOPS} --output {} -e {}", enc("s0"), plain("s0")),
+        );
         let [(ours, world), (theirs, _)] = [ours, &sops].map(|encrypt| {
             let world = self.estate(&[590], None);
             let packed = || {
-                world.sh("git gc -q --prune=now; cat .git/objects/pack/*.pack | wc -c").parse::<f64>().unwrap() / 1e3
+                world
+                    .sh("git gc -q --prune=now; cat .git/objects/pack/*.pack | wc -c")
+                    .parse::<f64>()
+                    .unwrap()
+                    / 1e3
             };
             world.with("FIRST", 11).sh(&apply(1, encrypt));
             let before = packed();
@@ -291,17 +432,31 @@ impl Bench {
             "\nPacked growth over 100 small applies: {ours:.0} kB; with sops {theirs:.0} kB, {:.1}x as much.",
             theirs / ours
         );
-        world.with("FIRST", 112).sh(&(apply(899, "tgstate -q encrypt") + "; git gc -q"));
-        println!("`history` over 1,000 commits: {}.", time(&world, "", "tgstate history s0"));
+        world
+            .with("FIRST", 112)
+            .sh(&(apply(899, "tgstate -q encrypt") + "; git gc -q"));
+        println!(
+            "`history` over 1,000 commits: {}.",
+            time(&world, "", "tgstate history s0")
+        );
     }
 
     fn latency(&mut self) {
         let delayed = |port| relay(port, Duration::from_millis(20), |_| After::GoOn);
-        let ((postgres, connections), (vault, _)) = (delayed(self.postgres.port), delayed(self.vault.port));
+        let ((postgres, connections), (vault, _)) =
+            (delayed(self.postgres.port), delayed(self.vault.port));
         let world = self.estate(&estate::sizes(105), None);
-        let (world, reset) =
-            self.tier1(&world, postgres, &format!("vault:\n  transit_key: transit-{}/keys/{{name}}\n", world.name));
-        let world = world.keyless().with("VAULT_ADDR", format!("http://127.0.0.1:{vault}"));
+        let (world, reset) = self.tier1(
+            &world,
+            postgres,
+            &format!(
+                "vault:\n  transit_key: transit-{}/keys/{{name}}\n",
+                world.name
+            ),
+        );
+        let world = world
+            .keyless()
+            .with("VAULT_ADDR", format!("http://127.0.0.1:{vault}"));
         let figure = time(&world, &reset, "tgstate -q migrate");
         world.sh(&reset);
         connections.store(0, Ordering::Relaxed);
@@ -314,18 +469,45 @@ impl Bench {
 }
 
 fn main() {
-    let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let args: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|arg| arg != "--bench")
+        .collect();
     let seed = args
         .iter()
         .skip_while(|arg| *arg != "--seed")
         .nth(1)
         .map_or_else(|| fastrand::u64(..100_000), |seed| seed.parse().unwrap());
-    let parts: Vec<_> = args.iter().filter(|arg| arg.starts_with(char::is_alphabetic)).collect();
-    let wanted = |part: &str| if parts.is_empty() { part != "large" } else { parts.iter().any(|arg| *arg == part) };
-    let (postgres, vault) = (Server::start("postgres", &[], None), Server::start("vault", &[], None));
+    let parts: Vec<_> = args
+        .iter()
+        .filter(|arg| arg.starts_with(char::is_alphabetic))
+        .collect();
+    let wanted = |part: &str| {
+        if parts.is_empty() {
+            part != "large"
+        } else {
+            parts.iter().any(|arg| *arg == part)
+        }
+    };
+    let (postgres, vault) = (
+        Server::start("postgres", &[], None),
+        Server::start("vault", &[], None),
+    );
     let has_rops = World::bare().run("command -v rops").code == 0;
-    let mut bench = Bench { rng: Rng::with_seed(seed), postgres, vault, has_rops };
-    println!("Seed {seed}.{}", if has_rops { "" } else { " rops is not on PATH, and is left out." });
+    let mut bench = Bench {
+        rng: Rng::with_seed(seed),
+        postgres,
+        vault,
+        has_rops,
+    };
+    println!(
+        "Seed {seed}.{}",
+        if has_rops {
+            ""
+        } else {
+            " rops is not on PATH, and is left out."
+        }
+    );
     if wanted("peers") {
         bench.peers();
     }
@@ -336,8 +518,14 @@ fn main() {
         bench.history();
     }
     if wanted("wide") {
-        bench.growth(("105 stacks", &estate::sizes(105), None), ("1,050 stacks", &estate::sizes(1050), None));
-        bench.growth(("2,000 instances", &[20_000], Some(2_000)), ("20,000 instances", &[200_000], Some(20_000)));
+        bench.growth(
+            ("105 stacks", &estate::sizes(105), None),
+            ("1,050 stacks", &estate::sizes(1050), None),
+        );
+        bench.growth(
+            ("2,000 instances", &[20_000], Some(2_000)),
+            ("20,000 instances", &[200_000], Some(20_000)),
+        );
     }
     if wanted("large") {
         bench.growth(("47 MB", &[HUGE / 10], None), ("470 MB", &[HUGE], None));

@@ -64,7 +64,9 @@ pub struct Encryption {
 
 impl Default for Encryption {
     fn default() -> Self {
-        Self { key_max_age: Duration::from_hours(30 * 24) }
+        Self {
+            key_max_age: Duration::from_hours(30 * 24),
+        }
     }
 }
 
@@ -84,7 +86,9 @@ impl TryFrom<String> for Pattern {
 
     fn try_from(text: String) -> Result<Self, String> {
         if Self(text.clone()).fill("").contains(['{', '}']) {
-            return Err(format!("`{text}` may hold only the placeholders {{path}} and {{name}}"));
+            return Err(format!(
+                "`{text}` may hold only the placeholders {{path}} and {{name}}"
+            ));
         }
         Ok(Self(text))
     }
@@ -93,7 +97,11 @@ impl TryFrom<String> for Pattern {
 impl Pattern {
     pub fn fill(&self, path: &str) -> String {
         let name = path.rsplit('/').next().unwrap_or(path);
-        self.0.split("{path}").map(|part| part.replace("{name}", name)).collect::<Vec<_>>().join(path)
+        self.0
+            .split("{path}")
+            .map(|part| part.replace("{name}", name))
+            .collect::<Vec<_>>()
+            .join(path)
     }
 
     pub fn is_unique(&self) -> bool {
@@ -104,24 +112,35 @@ impl Pattern {
 impl Config {
     pub fn load(root: &Path) -> Result<Self> {
         let text = fs::read_text(&root.join(FILE), fs::CONFIG_LIMIT)?.unwrap_or_default();
-        Ok(yaml::parse::<Option<Self>>(&text).map_err(|error| error.within(FILE))?.unwrap_or_default())
+        Ok(yaml::parse::<Option<Self>>(&text)
+            .map_err(|error| error.within(FILE))?
+            .unwrap_or_default())
     }
 
     /// Where a stack's state lay before the stack became Tier 1.
     pub fn local_state(&self, path: &str) -> String {
-        self.local_state
-            .as_ref()
-            .map_or_else(|| format!("state/{path}/terraform.tfstate"), |pattern| pattern.fill(path))
+        self.local_state.as_ref().map_or_else(
+            || format!("state/{path}/terraform.tfstate"),
+            |pattern| pattern.fill(path),
+        )
     }
 }
 
 /// Reads `90s`, `5m`, `1h30m`, `30d`, or a bare number of seconds.
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    let parsed = text
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text));
     parsed.map_err(|_| error!("`{text}` is not a duration such as 90s, 5m or 30d"))
 }
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let value = serde_json::Value::deserialize(deserializer)?;
-    parse_duration(&value.as_str().map_or_else(|| value.to_string(), String::from)).map_err(serde::de::Error::custom)
+    parse_duration(
+        &value
+            .as_str()
+            .map_or_else(|| value.to_string(), String::from),
+    )
+    .map_err(serde::de::Error::custom)
 }

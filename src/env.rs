@@ -32,12 +32,24 @@ pub fn in_home(path: &str) -> Option<PathBuf> {
 }
 
 pub fn hostname() -> String {
-    nix::unistd::gethostname().map_or_else(|_| "unknown".into(), |name| name.to_string_lossy().into_owned())
+    nix::unistd::gethostname().map_or_else(
+        |_| "unknown".into(),
+        |name| name.to_string_lossy().into_owned(),
+    )
 }
 
 pub fn username() -> String {
-    let account = || Some(nix::unistd::User::from_uid(nix::unistd::getuid()).ok()??.name);
-    var("USER").map(String::from).or_else(account).unwrap_or_else(|| "unknown".into())
+    let account = || {
+        Some(
+            nix::unistd::User::from_uid(nix::unistd::getuid())
+                .ok()??
+                .name,
+        )
+    };
+    var("USER")
+        .map(String::from)
+        .or_else(account)
+        .unwrap_or_else(|| "unknown".into())
 }
 
 /// Text that has no `Display` and no `Debug`, and is wiped when dropped.

@@ -35,7 +35,11 @@ pub(crate) use error;
 
 impl Error {
     pub fn new(message: String) -> Self {
-        Self { kind: Kind::Failed, message, hint: None }
+        Self {
+            kind: Kind::Failed,
+            message,
+            hint: None,
+        }
     }
 
     /// Pipelines match the phrase `is locked by`, so every lock error is worded here.
@@ -56,17 +60,27 @@ impl Error {
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        Self {
+            hint: Some(hint.into()),
+            ..self
+        }
     }
 
     /// Adds a hint unless the cause brought a more exact one.
     pub fn or_hint(self, hint: impl Into<String>) -> Self {
-        if self.hint.is_some() { self } else { self.hint(hint) }
+        if self.hint.is_some() {
+            self
+        } else {
+            self.hint(hint)
+        }
     }
 
     /// Names the file or step that the error belongs to.
     pub fn within(self, subject: impl Display) -> Self {
-        Self { message: format!("{subject}: {}", self.message), ..self }
+        Self {
+            message: format!("{subject}: {}", self.message),
+            ..self
+        }
     }
 
     pub fn outcome(&self) -> &'static str {
@@ -111,6 +125,15 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
 
 /// Joins the first few items and counts the rest.
 pub fn some_of<T: Display>(items: &[T], limit: usize) -> String {
-    let shown = items.iter().take(limit).map(T::to_string).collect::<Vec<_>>().join(", ");
-    if items.len() > limit { format!("{shown} and {} more", items.len() - limit) } else { shown }
+    let shown = items
+        .iter()
+        .take(limit)
+        .map(T::to_string)
+        .collect::<Vec<_>>()
+        .join(", ");
+    if items.len() > limit {
+        format!("{shown} and {} more", items.len() - limit)
+    } else {
+        shown
+    }
 }

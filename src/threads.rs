@@ -26,7 +26,11 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Maps `items` on up to `width` threads, the caller's among them, and keeps their order.
-pub fn map<'a, T: Sync, R: Send>(items: &'a [T], width: usize, work: impl Fn(&'a T) -> R + Sync) -> Vec<R> {
+pub fn map<'a, T: Sync, R: Send>(
+    items: &'a [T],
+    width: usize,
+    work: impl Fn(&'a T) -> R + Sync,
+) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let results = Mutex::new(Vec::with_capacity(items.len()));
     let drain = || {
@@ -42,7 +46,9 @@ pub fn map<'a, T: Sync, R: Send>(items: &'a [T], width: usize, work: impl Fn(&'a
     std::thread::scope(|scope| {
         for _ in 1..width.min(items.len()) {
             // A thread that cannot start leaves its share to the others.
-            let _ = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, drain);
+            let _ = std::thread::Builder::new()
+                .stack_size(8 << 20)
+                .spawn_scoped(scope, drain);
         }
         drain();
     });
@@ -53,19 +59,27 @@ pub fn map<'a, T: Sync, R: Send>(items: &'a [T], width: usize, work: impl Fn(&'a
 
 /// The same for work that only computes, with a thread for each core.
 pub fn compute<'a, T: Sync, R: Send>(items: &'a [T], work: impl Fn(&'a T) -> R + Sync) -> Vec<R> {
-    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
     map(items, if items.len() > 1 { *CORES } else { 1 }, work)
 }
 
 /// Does two things at once, so that one state keeps two cores or two disk waits going.
-pub fn both<A, B: Send>(here: impl FnOnce() -> Result<A>, beside: impl FnOnce() -> Result<B> + Send) -> Result<(A, B)> {
+pub fn both<A, B: Send>(
+    here: impl FnOnce() -> Result<A>,
+    beside: impl FnOnce() -> Result<B> + Send,
+) -> Result<(A, B)> {
     if AMONG_OTHERS.get() {
         return Ok((here()?, beside()?));
     }
     std::thread::scope(|scope| {
-        let other = std::thread::Builder::new().spawn_scoped(scope, beside).context("cannot start a thread")?;
+        let other = std::thread::Builder::new()
+            .spawn_scoped(scope, beside)
+            .context("cannot start a thread")?;
         let result = here();
-        let other = other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let other = other
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         Ok((result?, other?))
     })
 }
@@ -94,7 +108,10 @@ pub struct Patience {
 
 impl Patience {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, waiting_since: Mutex::default() }
+        Self {
+            timeout,
+            waiting_since: Mutex::default(),
+        }
     }
 
     /// Repeats `attempt` while it fails as locked and time remains.
@@ -113,8 +130,11 @@ impl Patience {
                 }
             };
             waited = true;
-            let left =
-                self.timeout.saturating_sub(lock(&self.waiting_since).get_or_insert_with(Instant::now).elapsed());
+            let left = self.timeout.saturating_sub(
+                lock(&self.waiting_since)
+                    .get_or_insert_with(Instant::now)
+                    .elapsed(),
+            );
             if left.is_zero() {
                 return Err(locked);
             }
@@ -125,9 +145,13 @@ impl Patience {
                 announced = true;
                 // A pipeline that saw the lock phrase would skip a job that may yet succeed.
                 let holder = locked.message.replace("is locked by", "is in use by");
-                note!("waiting up to {}: {holder}", humantime::format_duration(self.timeout));
+                note!(
+                    "waiting up to {}: {holder}",
+                    humantime::format_duration(self.timeout)
+                );
             }
-            let pause = (start.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(500));
+            let pause =
+                (start.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(500));
             std::thread::sleep(pause.min(left));
         }
     }

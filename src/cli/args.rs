@@ -202,7 +202,9 @@ pub enum Command {
         write: Write,
     },
     /// Move each state to where its HCL now says it belongs
-    #[command(after_help = "Examples:\n  tgstate migrate --commit\n  tgstate migrate cache --from stacks/redis")]
+    #[command(
+        after_help = "Examples:\n  tgstate migrate --commit\n  tgstate migrate cache --from stacks/redis"
+    )]
     Migrate {
         /// Leave the sources in place
         #[arg(long)]
@@ -232,7 +234,9 @@ pub enum Command {
         write: Write,
     },
     /// Log in, check Vault and the database, and decrypt Tier 0
-    #[command(after_help = "Example:\n  tgstate bootstrap --env-file /tmp/tgstate.env && . /tmp/tgstate.env")]
+    #[command(
+        after_help = "Example:\n  tgstate bootstrap --env-file /tmp/tgstate.env && . /tmp/tgstate.env"
+    )]
     Bootstrap {
         #[command(flatten)]
         stacks: Stacks,
@@ -243,7 +247,9 @@ pub enum Command {
         write: Write,
     },
     /// Check every state strictly
-    #[command(after_help = "Examples:\n  tgstate verify --tier 0\n  tgstate verify --against v1.4.0")]
+    #[command(
+        after_help = "Examples:\n  tgstate verify --tier 0\n  tgstate verify --against v1.4.0"
+    )]
     Verify {
         /// Check this tier only
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(0..=1))]

@@ -9,13 +9,23 @@ use crate::error::{Context, Result};
 
 pub fn command() -> Command {
     let command = Cli::command();
-    let (header, literal) = (command.get_styles().get_header(), command.get_styles().get_literal());
+    let (header, literal) = (
+        command.get_styles().get_header(),
+        command.get_styles().get_literal(),
+    );
     let mut groups = String::new();
     for (title, names) in GROUPS {
         let _ = writeln!(groups, "{header}{title}:{header:#}");
-        for subcommand in names.iter().filter_map(|name| command.find_subcommand(name)) {
+        for subcommand in names
+            .iter()
+            .filter_map(|name| command.find_subcommand(name))
+        {
             let about = subcommand.get_about().unwrap_or_default();
-            let _ = writeln!(groups, "  {literal}{:<13}{literal:#}{about}", subcommand.get_name());
+            let _ = writeln!(
+                groups,
+                "  {literal}{:<13}{literal:#}{about}",
+                subcommand.get_name()
+            );
         }
         groups.push('\n');
     }
@@ -41,10 +51,18 @@ pub fn man() -> Result<String> {
         man.render_name_section(&mut page)?;
         man.render_synopsis_section(&mut page)?;
         man.render_options_section(&mut page)?;
-        for command in GROUPS.iter().flat_map(|(_, names)| *names).filter_map(|name| root.find_subcommand(name)) {
-            let own = command
-                .clone()
-                .mut_args(|arg| if arg.is_global_set() || arg.get_id() == "help" { arg.hide(true) } else { arg });
+        for command in GROUPS
+            .iter()
+            .flat_map(|(_, names)| *names)
+            .filter_map(|name| root.find_subcommand(name))
+        {
+            let own = command.clone().mut_args(|arg| {
+                if arg.is_global_set() || arg.get_id() == "help" {
+                    arg.hide(true)
+                } else {
+                    arg
+                }
+            });
             let (mut section, man) = (Vec::new(), clap_mangen::Man::new(own));
             man.render_description_section(&mut section)?;
             man.render_options_section(&mut section)?;

@@ -11,7 +11,10 @@ pub struct Table {
 
 impl Table {
     pub fn new(headings: &'static [&'static str]) -> Self {
-        Self { headings, rows: Vec::new() }
+        Self {
+            headings,
+            rows: Vec::new(),
+        }
     }
 
     pub fn row<const N: usize>(&mut self, cells: [&str; N]) {
@@ -21,7 +24,11 @@ impl Table {
     /// A column with nothing in it is left out, and so is a table with no rows.
     pub fn render(&self) -> String {
         let width = |column: usize| {
-            self.rows.iter().map(|row| measure_text_width(&row[column])).max().filter(|width| *width > 0)
+            self.rows
+                .iter()
+                .map(|row| measure_text_width(&row[column]))
+                .max()
+                .filter(|width| *width > 0)
         };
         let columns: Vec<_> = self
             .headings
@@ -29,9 +36,18 @@ impl Table {
             .enumerate()
             .filter_map(|(index, heading)| Some((index, width(index)?.max(heading.len()))))
             .collect();
-        let headings = self.headings.iter().map(|heading| heading.to_string()).collect();
+        let headings = self
+            .headings
+            .iter()
+            .map(|heading| heading.to_string())
+            .collect();
         let mut text = String::new();
-        for (number, row) in [&headings].into_iter().chain(&self.rows).enumerate().filter(|_| !self.rows.is_empty()) {
+        for (number, row) in [&headings]
+            .into_iter()
+            .chain(&self.rows)
+            .enumerate()
+            .filter(|_| !self.rows.is_empty())
+        {
             let mut line = String::new();
             for (index, width) in &columns {
                 let cell = &row[*index];
@@ -40,7 +56,11 @@ impl Table {
                     "OUTCOME" => style_of(cell),
                     _ => Style::new(),
                 };
-                line += &format!("{}{}", style.apply_to(cell), " ".repeat(width + 2 - measure_text_width(cell)));
+                line += &format!(
+                    "{}{}",
+                    style.apply_to(cell),
+                    " ".repeat(width + 2 - measure_text_width(cell))
+                );
             }
             text += line.trim_end();
             text.push('\n');
@@ -52,11 +72,11 @@ impl Table {
 fn style_of(outcome: &str) -> Style {
     match outcome {
         "same" | "new" | "skipped" | "kept" | "free" | "" => Style::new(),
-        "ok" | "encrypted" | "decrypted" | "migrated" | "merged" | "rekeyed" | "restored" | "retired" | "saved"
-        | "advance" | "created" | "extended" | "enabled" | "disabled" | "unlocked" => Style::new().green(),
-        "stale" | "uncommitted" | "unpushed" | "unencrypted" | "unmigrated" | "leftover" | "reset" | "warning" => {
-            Style::new().yellow()
-        }
+        "ok" | "encrypted" | "decrypted" | "migrated" | "merged" | "rekeyed" | "restored"
+        | "retired" | "saved" | "advance" | "created" | "extended" | "enabled" | "disabled"
+        | "unlocked" => Style::new().green(),
+        "stale" | "uncommitted" | "unpushed" | "unencrypted" | "unmigrated" | "leftover"
+        | "reset" | "warning" => Style::new().yellow(),
         _ => Style::new().red(),
     }
 }

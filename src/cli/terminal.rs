@@ -40,7 +40,12 @@ impl Terminal {
         } else {
             Level::Note
         };
-        Self { level, start: Instant::now(), bar: Arc::default(), said: Arc::default() }
+        Self {
+            level,
+            start: Instant::now(),
+            bar: Arc::default(),
+            said: Arc::default(),
+        }
     }
 
     /// Writes a line to stderr, after a label such as `error`.
@@ -57,13 +62,18 @@ impl Terminal {
         };
         let line = format!("{label}{}\n", printable(&message.to_string()));
         let write = || drop(io::stderr().write_all(line.as_bytes()));
-        lock(&self.bar).as_ref().map_or_else(write, |bar| bar.suspend(write));
+        lock(&self.bar)
+            .as_ref()
+            .map_or_else(write, |bar| bar.suspend(write));
     }
 
     /// Writes results, and tells whether that went well. A reader that has left is no failure.
     pub fn print(&self, text: &str) -> bool {
         let mut stdout = io::stdout().lock();
-        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        match stdout
+            .write_all(text.as_bytes())
+            .and_then(|()| stdout.flush())
+        {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
                 self.line("error", format_args!("cannot write the results: {cause}"));
                 false
@@ -74,16 +84,31 @@ impl Terminal {
 
     /// Tells GitHub Actions to hide a secret. The runner takes the line out of the log, from either stream.
     pub fn mask(&self, secret: &Secret, keep_stdout_clean: bool) {
-        let line =
-            format!("::add-mask::{}", secret.expose().replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A"));
-        if keep_stdout_clean { self.line("", line) } else { _ = self.print(&(line + "\n")) }
+        let line = format!(
+            "::add-mask::{}",
+            secret
+                .expose()
+                .replace('%', "%25")
+                .replace('\r', "%0D")
+                .replace('\n', "%0A")
+        );
+        if keep_stdout_clean {
+            self.line("", line)
+        } else {
+            _ = self.print(&(line + "\n"))
+        }
     }
 
     pub fn confirm(&self, question: &str) -> Result<bool> {
         if !io::stdin().is_terminal() {
-            return Err(error!("{question} There is no terminal to ask on").hint("add --yes to go ahead"));
+            return Err(
+                error!("{question} There is no terminal to ask on").hint("add --yes to go ahead")
+            );
         }
-        lock(&self.bar).take().iter().for_each(ProgressBar::finish_and_clear);
+        lock(&self.bar)
+            .take()
+            .iter()
+            .for_each(ProgressBar::finish_and_clear);
         let mut answer = String::new();
         write!(io::stderr(), "{}\nGo ahead? [y/N] ", printable(question))
             .and_then(|()| io::stdin().read_line(&mut answer))
@@ -99,7 +124,9 @@ pub fn printable(text: &str) -> String {
 
 impl Observer for Terminal {
     fn say(&self, level: Level, message: &dyn Display) {
-        if level <= self.level && (level == Level::Debug || lock(&self.said).insert(message.to_string())) {
+        if level <= self.level
+            && (level == Level::Debug || lock(&self.said).insert(message.to_string()))
+        {
             self.line(["warning", "note", "debug"][level as usize], message);
         }
     }
@@ -108,12 +135,16 @@ impl Observer for Terminal {
         let mut bar = lock(&self.bar);
         if done == total {
             bar.take().iter().for_each(ProgressBar::finish_and_clear);
-        } else if self.level == Level::Note && self.start.elapsed() > BAR_DELAY && io::stderr().is_terminal() {
+        } else if self.level == Level::Note
+            && self.start.elapsed() > BAR_DELAY
+            && io::stderr().is_terminal()
+        {
             let style = || {
                 ProgressStyle::with_template("{bar:40} {pos}/{len} stacks")
                     .unwrap_or_else(|_| ProgressStyle::default_bar())
             };
-            bar.get_or_insert_with(|| ProgressBar::new(total as u64).with_style(style())).set_position(done as u64);
+            bar.get_or_insert_with(|| ProgressBar::new(total as u64).with_style(style()))
+                .set_position(done as u64);
         }
     }
 }

@@ -31,9 +31,12 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
         View::List => list(report),
         View::Status => status(report),
         View::Diff => report.stacks.iter().map(diff).collect(),
-        View::History => {
-            report.stacks.iter().map(|entry| history(entry, report.stacks.len() > 1)).collect::<Vec<_>>().join("\n")
-        }
+        View::History => report
+            .stacks
+            .iter()
+            .map(|entry| history(entry, report.stacks.len() > 1))
+            .collect::<Vec<_>>()
+            .join("\n"),
         View::Checks | View::Outcomes if !global.quiet => [checks(report), outcomes(report)]
             .into_iter()
             .filter(|text| !text.is_empty())
@@ -43,8 +46,20 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
     };
     let printed = terminal.print(&text);
     if matches!(view, View::Messages) && !global.quiet {
-        for entry in report.stacks.iter().filter(|entry| matches!(entry.outcome, "encrypted" | "recorded")) {
-            terminal.line("note", format_args!("{}: {} serial {}", label(entry), entry.outcome, number(entry.serial)));
+        for entry in report
+            .stacks
+            .iter()
+            .filter(|entry| matches!(entry.outcome, "encrypted" | "recorded"))
+        {
+            terminal.line(
+                "note",
+                format_args!(
+                    "{}: {} serial {}",
+                    label(entry),
+                    entry.outcome,
+                    number(entry.serial)
+                ),
+            );
         }
     }
     errors(report, terminal);
@@ -55,7 +70,11 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
 }
 
 fn label(entry: &Entry) -> String {
-    if entry.workspace == "default" { entry.path.clone() } else { format!("{} ({})", entry.path, entry.workspace) }
+    if entry.workspace == "default" {
+        entry.path.clone()
+    } else {
+        format!("{} ({})", entry.path, entry.workspace)
+    }
 }
 
 fn number(value: Option<impl ToString>) -> String {
@@ -82,7 +101,11 @@ fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<
 fn list(report: &Report) -> String {
     let mut table = Table::new(&["STACK", "TIER", "BACKEND", "LOCATION"]);
     for entry in &report.stacks {
-        let row = entry.schema.as_ref().zip(entry.table.as_ref()).map(|(schema, table)| format!("{schema}.{table}"));
+        let row = entry
+            .schema
+            .as_ref()
+            .zip(entry.table.as_ref())
+            .map(|(schema, table)| format!("{schema}.{table}"));
         table.row([
             &entry.path,
             &number(entry.tier),
@@ -96,28 +119,58 @@ fn list(report: &Report) -> String {
 fn outcomes(report: &Report) -> String {
     let mut table = Table::new(&["STACK", "OUTCOME", "SERIAL", "LINEAGE", "DETAIL"]);
     for entry in &report.stacks {
-        let detail = [&entry.detail, &entry.hint].into_iter().flatten().cloned().collect::<Vec<_>>().join("; ");
-        table.row([&label(entry), entry.outcome, &number(entry.serial), &short(entry.lineage.as_deref()), &detail]);
+        let detail = [&entry.detail, &entry.hint]
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect::<Vec<_>>()
+            .join("; ");
+        table.row([
+            &label(entry),
+            entry.outcome,
+            &number(entry.serial),
+            &short(entry.lineage.as_deref()),
+            &detail,
+        ]);
     }
     table.render()
 }
 
 fn checks(report: &Report) -> String {
     let mut table = Table::new(&["NAME", "OUTCOME", "DETAIL"]);
-    report.checks.iter().for_each(|check| table.row([&check.name, check.outcome, &check.detail]));
+    report
+        .checks
+        .iter()
+        .for_each(|check| table.row([&check.name, check.outcome, &check.detail]));
     table.render()
 }
 
 fn status(report: &Report) -> String {
-    let mut table = Table::new(&["STACK", "TIER", "OUTCOME", "SERIAL", "LINEAGE", "VERDICT", "COPY", "LOCKED BY"]);
+    let mut table = Table::new(&[
+        "STACK",
+        "TIER",
+        "OUTCOME",
+        "SERIAL",
+        "LINEAGE",
+        "VERDICT",
+        "COPY",
+        "LOCKED BY",
+    ]);
     for entry in &report.stacks {
-        let (name, tier, holder) = (label(entry), number(entry.tier), entry.locked_by.as_deref().unwrap_or_default());
+        let (name, tier, holder) = (
+            label(entry),
+            number(entry.tier),
+            entry.locked_by.as_deref().unwrap_or_default(),
+        );
         if entry.copies.is_empty() {
             table.row([&name, &tier, entry.outcome, "-", "-", "", "", holder]);
         }
         for (index, copy) in entry.copies.iter().enumerate() {
-            let [name, tier, outcome, holder] =
-                if index == 0 { [&name, &tier, entry.outcome, holder] } else { [""; 4] };
+            let [name, tier, outcome, holder] = if index == 0 {
+                [&name, &tier, entry.outcome, holder]
+            } else {
+                [""; 4]
+            };
             let (serial, lineage) = (number(copy.serial), short(copy.lineage.as_deref()));
             table.row([
                 name,
@@ -137,23 +190,39 @@ fn status(report: &Report) -> String {
             text,
             "\n{}\n{}",
             printable(&subject),
-            hint.map(|hint| format!("  next: {}\n", printable(hint))).unwrap_or_default()
+            hint.map(|hint| format!("  next: {}\n", printable(hint)))
+                .unwrap_or_default()
         );
     };
-    let troubled =
-        report.stacks.iter().filter_map(|entry| Some(((entry.detail.as_ref()?, entry.hint.as_deref()), label(entry))));
+    let troubled = report.stacks.iter().filter_map(|entry| {
+        Some((
+            (entry.detail.as_ref()?, entry.hint.as_deref()),
+            label(entry),
+        ))
+    });
     grouped(troubled)
         .into_iter()
-        .for_each(|((detail, hint), stacks)| advise(format!("{}: {detail}", some_of(&stacks, 3)), hint));
+        .for_each(|((detail, hint), stacks)| {
+            advise(format!("{}: {detail}", some_of(&stacks, 3)), hint)
+        });
     for orphan in &report.orphans {
-        let kind = if orphan.kind == "ledger" { "ledger entry" } else { orphan.kind };
-        advise(format!("{}: an orphan, a {kind} that no stack claims", orphan.name), Some(&orphan.hint));
+        let kind = if orphan.kind == "ledger" {
+            "ledger entry"
+        } else {
+            orphan.kind
+        };
+        advise(
+            format!("{}: an orphan, a {kind} that no stack claims", orphan.name),
+            Some(&orphan.hint),
+        );
     }
     text
 }
 
 fn diff(entry: &Entry) -> String {
-    let Some(changes) = &entry.changes else { return String::new() };
+    let Some(changes) = &entry.changes else {
+        return String::new();
+    };
     let mut text = format!(
         "{}: {}\n",
         Style::new().bold().apply_to(printable(&label(entry))),
@@ -165,7 +234,11 @@ fn diff(entry: &Entry) -> String {
             "removed" => ('-', Style::new().red()),
             _ => ('~', Style::new().yellow()),
         };
-        let _ = writeln!(text, "  {}", style.apply_to(format_args!("{sign} {}", printable(&change.address))));
+        let _ = writeln!(
+            text,
+            "  {}",
+            style.apply_to(format_args!("{sign} {}", printable(&change.address)))
+        );
         for attribute in &change.attributes {
             let values = match (&attribute.before, &attribute.after) {
                 (Some(before), Some(after)) => format!(": {before} -> {after}"),
@@ -180,14 +253,37 @@ fn diff(entry: &Entry) -> String {
 }
 
 fn history(entry: &Entry, titled: bool) -> String {
-    let mut table = Table::new(&["ID", "SOURCE", "SERIAL", "LINEAGE", "RESOURCES", "TIME", "AUTHOR", "DETAIL"]);
+    let mut table = Table::new(&[
+        "ID",
+        "SOURCE",
+        "SERIAL",
+        "LINEAGE",
+        "RESOURCES",
+        "TIME",
+        "AUTHOR",
+        "DETAIL",
+    ]);
     let versions = entry.versions.as_deref().unwrap_or_default();
     for version in versions {
-        let (serial, lineage, resources) =
-            (number(version.serial), short(version.lineage.as_deref()), number(version.resources));
-        let (author, detail) =
-            (version.author.as_deref().unwrap_or_default(), version.error.as_ref().map_or("", |error| &error.message));
-        table.row([&version.id, version.source, &serial, &lineage, &resources, &version.time, author, detail]);
+        let (serial, lineage, resources) = (
+            number(version.serial),
+            short(version.lineage.as_deref()),
+            number(version.resources),
+        );
+        let (author, detail) = (
+            version.author.as_deref().unwrap_or_default(),
+            version.error.as_ref().map_or("", |error| &error.message),
+        );
+        table.row([
+            &version.id,
+            version.source,
+            &serial,
+            &lineage,
+            &resources,
+            &version.time,
+            author,
+            detail,
+        ]);
     }
     match (versions.is_empty(), titled) {
         (true, _) => format!("{}: no versions\n", printable(&label(entry))),
@@ -198,30 +294,61 @@ fn history(entry: &Entry, titled: bool) -> String {
 
 /// Stacks that failed alike share one message.
 fn errors(report: &Report, terminal: &Terminal) {
-    let stacks = report.stacks.iter().filter_map(|entry| Some((entry.error.as_ref()?, Some(label(entry)))));
-    let checks = report.checks.iter().filter_map(|check| Some((check.error.as_ref()?, Some(check.name.clone()))));
-    let all = checks.chain(stacks).chain(report.errors.iter().map(|error| (error, None)));
+    let stacks = report
+        .stacks
+        .iter()
+        .filter_map(|entry| Some((entry.error.as_ref()?, Some(label(entry)))));
+    let checks = report
+        .checks
+        .iter()
+        .filter_map(|check| Some((check.error.as_ref()?, Some(check.name.clone()))));
+    let all = checks
+        .chain(stacks)
+        .chain(report.errors.iter().map(|error| (error, None)));
     for ((message, hint), subjects) in
         grouped(all.map(|(Error { message, hint, .. }, subject)| ((message, hint), subject)))
     {
         let subjects: Vec<_> = subjects.into_iter().flatten().collect();
         terminal.line(
             "error",
-            format_args!("{}{}{message}", some_of(&subjects, 3), if subjects.is_empty() { "" } else { ": " }),
+            format_args!(
+                "{}{}{message}",
+                some_of(&subjects, 3),
+                if subjects.is_empty() { "" } else { ": " }
+            ),
         );
         hint.iter().for_each(|hint| terminal.line("hint", hint));
     }
 }
 
 fn summary(report: &Report, terminal: &Terminal) {
-    let counts =
-        grouped(report.stacks.iter().map(|entry| (if entry.error.is_some() { "failed" } else { entry.outcome }, ())));
-    let counts: Vec<_> = counts.iter().map(|(outcome, all)| format!("{} {outcome}", all.len())).collect();
+    let counts = grouped(report.stacks.iter().map(|entry| {
+        (
+            if entry.error.is_some() {
+                "failed"
+            } else {
+                entry.outcome
+            },
+            (),
+        )
+    }));
+    let counts: Vec<_> = counts
+        .iter()
+        .map(|(outcome, all)| format!("{} {outcome}", all.len()))
+        .collect();
     let counts = (report.stacks.len() > 1).then(|| counts.join(", "));
     let empty = (report.stacks.is_empty() && report.checks.is_empty() && report.errors.is_empty())
         .then(|| "no stack here has a state for this command".to_owned());
-    let parts: Vec<_> =
-        [counts, empty, report.dry_run.then(|| "dry run: nothing was changed".into())].into_iter().flatten().collect();
+    let parts: Vec<_> = [
+        counts,
+        empty,
+        report
+            .dry_run
+            .then(|| "dry run: nothing was changed".into()),
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
     if !parts.is_empty() {
         terminal.line("", parts.join("; "));
     }

@@ -3,7 +3,10 @@
 //! The kernel frees them when a process dies, so none is ever stale. It also frees them when the process closes any
 //! descriptor of the file, so a locked file is read through its lock and opened nowhere else.
 
-#![allow(clippy::disallowed_methods, reason = "lock notes are advisory, and need no atomic write")]
+#![allow(
+    clippy::disallowed_methods,
+    reason = "lock notes are advisory, and need no atomic write"
+)]
 
 use std::collections::HashSet;
 use std::fs::{File, OpenOptions};
@@ -27,7 +30,13 @@ type Range = (i64, i64);
 const WHOLE: Range = (0, 0);
 
 fn request(kind: impl Into<i64>, (start, len): Range) -> flock {
-    flock { l_type: kind.into() as _, l_whence: 0, l_start: start, l_len: len, l_pid: 0 }
+    flock {
+        l_type: kind.into() as _,
+        l_whence: 0,
+        l_start: start,
+        l_len: len,
+        l_pid: 0,
+    }
 }
 
 fn try_lock(file: &File, request: flock) -> Result<bool> {
@@ -45,8 +54,11 @@ fn holder(file: &File, range: Range) -> Option<i32> {
 }
 
 fn describe(pid: Option<i32>) -> String {
-    let Some(pid) = pid.filter(|pid| *pid > 0) else { return "another process".into() };
-    let program = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_else(|_| "a process".into());
+    let Some(pid) = pid.filter(|pid| *pid > 0) else {
+        return "another process".into();
+    };
+    let program =
+        std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_else(|_| "a process".into());
     format!("{} (pid {pid})", program.trim())
 }
 
@@ -80,14 +92,21 @@ pub struct LockedState {
 
 impl LockedState {
     pub fn take(path: &Path) -> Result<Self> {
-        let mut locked = Self { path: path.to_owned(), file: None, published: None, noted: false };
+        let mut locked = Self {
+            path: path.to_owned(),
+            file: None,
+            published: None,
+            noted: false,
+        };
         let _ = std::fs::remove_file(super::write::temporary(path));
         loop {
             let (file, request) = match OpenOptions::new().read(true).write(true).open(path) {
                 Ok(file) => (file, request(F_WRLCK, WHOLE)),
                 // A read lock keeps the engines out of a read-only file just as well.
                 Err(cause) => match super::open(path)? {
-                    Some(file) if cause.kind() != ErrorKind::NotFound => (file, request(F_RDLCK, WHOLE)),
+                    Some(file) if cause.kind() != ErrorKind::NotFound => {
+                        (file, request(F_RDLCK, WHOLE))
+                    }
                     Some(_) => continue,
                     None => return Ok(locked),
                 },
@@ -96,7 +115,9 @@ impl LockedState {
                 return Err(Error::locked(path.display(), describe_engine(&file, path)));
             }
             // Whoever held the lock may have replaced the file.
-            if file.metadata().ok().map(|meta| meta.ino()) == path.metadata().ok().map(|meta| meta.ino()) {
+            if file.metadata().ok().map(|meta| meta.ino())
+                == path.metadata().ok().map(|meta| meta.ino())
+            {
                 locked.file = Some(file);
                 locked.leave_note();
                 return Ok(locked);
@@ -122,20 +143,28 @@ impl LockedState {
     }
 
     fn current(&self) -> Option<&File> {
-        self.published.as_ref().map(Staged::file).or(self.file.as_ref())
+        self.published
+            .as_ref()
+            .map(Staged::file)
+            .or(self.file.as_ref())
     }
 
     pub fn read(&self) -> Result<Option<String>> {
-        let Some(mut file) = self.current() else { return Ok(None) };
+        let Some(mut file) = self.current() else {
+            return Ok(None);
+        };
         file.rewind().context(self.path.display())?;
-        super::read_file(file, STATE_LIMIT).map(Some).map_err(|error| error.within(self.path.display()))
+        super::read_file(file, STATE_LIMIT)
+            .map(Some)
+            .map_err(|error| error.within(self.path.display()))
     }
 
     /// Publishes new content, which is locked from its first instant.
     pub fn replace(&mut self, mut staged: Staged) -> Result<()> {
         try_lock(staged.file(), request(F_WRLCK, WHOLE))?;
         if !staged.publish(self.current().is_some())? {
-            return Err(error!("{} was created meanwhile", self.path.display()).hint("run the command again"));
+            return Err(error!("{} was created meanwhile", self.path.display())
+                .hint("run the command again"));
         }
         self.abandon();
         self.published = Some(staged);
@@ -158,8 +187,14 @@ impl LockedState {
 
     /// An engine that waits for the lock has the old file open, and would apply into it unseen. This stops it.
     fn abandon(&mut self) {
-        if let Some(file) = self.current().filter(|file| file.metadata().is_ok_and(|meta| meta.nlink() == 0)) {
-            let _ = file.write_all_at(b"tgstate moved this state while you waited for its lock\n", 0);
+        if let Some(file) = self
+            .current()
+            .filter(|file| file.metadata().is_ok_and(|meta| meta.nlink() == 0))
+        {
+            let _ = file.write_all_at(
+                b"tgstate moved this state while you waited for its lock\n",
+                0,
+            );
         }
         (self.file, self.published) = (None, None);
     }
@@ -184,12 +219,27 @@ impl LockFile {
     pub const PARENTS: &str = "TGSTATE_RUN_PIDS";
 
     pub fn open(path: &Path) -> Result<Self> {
-        let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(PRIVATE).open(path);
-        Ok(Self { file: file.context(format_args!("cannot open {}", path.display()))?, held: Mutex::default() })
+        let file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(PRIVATE)
+            .open(path);
+        Ok(Self {
+            file: file.context(format_args!("cannot open {}", path.display()))?,
+            held: Mutex::default(),
+        })
     }
 
     fn range(name: &str) -> Range {
-        (Sha256::digest(name).iter().take(7).fold(0, |offset, byte| offset << 8 | i64::from(*byte)), 1)
+        (
+            Sha256::digest(name)
+                .iter()
+                .take(7)
+                .fold(0, |offset, byte| offset << 8 | i64::from(*byte)),
+            1,
+        )
     }
 
     /// Takes the lock, unless this process or the `run` above it already has it.
@@ -198,7 +248,10 @@ impl LockFile {
         if lock(&self.held).contains(&range) {
             return Ok(LockGuard(None));
         }
-        if try_lock(&self.file, request(if shared { F_RDLCK } else { F_WRLCK }, range))? {
+        if try_lock(
+            &self.file,
+            request(if shared { F_RDLCK } else { F_WRLCK }, range),
+        )? {
             lock(&self.held).insert(range);
             return Ok(LockGuard(Some((self, range))));
         }
@@ -207,7 +260,10 @@ impl LockFile {
         if pid.is_some() && parents.any(|parent| parent.parse().ok() == pid) {
             return Ok(LockGuard(None));
         }
-        Err(Error::locked(name, format_args!("{} in this clone", describe(pid))))
+        Err(Error::locked(
+            name,
+            format_args!("{} in this clone", describe(pid)),
+        ))
     }
 
     pub fn holder(&self, name: &str) -> Option<String> {

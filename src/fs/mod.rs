@@ -9,7 +9,9 @@ use std::io::{ErrorKind, Read};
 use std::path::{Component, Path, PathBuf};
 
 pub use lock::{LockFile, LockGuard, LockedState, state_holder};
-pub use write::{PRIVATE, SHARED, Staged, append, crash_point, create_dirs, remove, restrict, write};
+pub use write::{
+    PRIVATE, SHARED, Staged, append, crash_point, create_dirs, remove, restrict, write,
+};
 
 use crate::error::{Context, Result, error};
 
@@ -19,20 +21,34 @@ pub const STATE_LIMIT: u64 = 1 << 30;
 pub const CONFIG_LIMIT: u64 = 4 << 20;
 
 pub fn check_size(size: u64, limit: u64) -> Result<()> {
-    let shown = if limit >= 1 << 30 { format!("{} GiB", limit >> 30) } else { format!("{} MiB", limit >> 20) };
-    if size > limit { Err(error!("too large: {size} bytes is over the limit of {shown}")) } else { Ok(()) }
+    let shown = if limit >= 1 << 30 {
+        format!("{} GiB", limit >> 30)
+    } else {
+        format!("{} MiB", limit >> 20)
+    };
+    if size > limit {
+        Err(error!(
+            "too large: {size} bytes is over the limit of {shown}"
+        ))
+    } else {
+        Ok(())
+    }
 }
 
 /// Opens a file to read. Only a file that is not there is `None`: an unreadable one is an error.
 pub fn open(path: &Path) -> Result<Option<File>> {
     match File::open(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        opened => opened.map(Some).context(format_args!("cannot read {}", path.display())),
+        opened => opened
+            .map(Some)
+            .context(format_args!("cannot read {}", path.display())),
     }
 }
 
 pub fn read_text(path: &Path, limit: u64) -> Result<Option<String>> {
-    open(path)?.map(|file| read_file(&file, limit).map_err(|error| error.within(path.display()))).transpose()
+    open(path)?
+        .map(|file| read_file(&file, limit).map_err(|error| error.within(path.display())))
+        .transpose()
 }
 
 /// Reads a small file that a setting names, and that must therefore exist.
@@ -44,9 +60,15 @@ fn read_file(mut file: &File, limit: u64) -> Result<String> {
     let size = file.metadata().context("cannot read")?.len();
     check_size(size, limit)?;
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(size as usize + 1).context("cannot read")?;
+    bytes
+        .try_reserve_exact(size as usize + 1)
+        .context("cannot read")?;
     // A regular file is read whole, in one call. Only a pipe or a device can be longer than it said.
-    let read = if size > 0 { file.read_to_end(&mut bytes) } else { file.take(limit + 1).read_to_end(&mut bytes) };
+    let read = if size > 0 {
+        file.read_to_end(&mut bytes)
+    } else {
+        file.take(limit + 1).read_to_end(&mut bytes)
+    };
     read.context("cannot read")?;
     check_size(bytes.len() as u64, limit)?;
     decode(bytes)
@@ -64,18 +86,29 @@ pub fn decode(bytes: Vec<u8>) -> Result<String> {
             let bytes = other.map_or_else(|error| error.into_bytes(), String::into_bytes);
             match encoding_rs::UTF_8.decode(&bytes) {
                 (text, _, false) => Cow::into_owned(text),
-                _ => return Err(error!("not text in UTF-8, or in UTF-16 with a byte order mark").corrupt()),
+                _ => {
+                    return Err(
+                        error!("not text in UTF-8, or in UTF-16 with a byte order mark").corrupt(),
+                    );
+                }
             }
         }
     };
-    Ok(if memchr::memchr(b'\r', text.as_bytes()).is_some() { text.replace("\r\n", "\n") } else { text })
+    Ok(if memchr::memchr(b'\r', text.as_bytes()).is_some() {
+        text.replace("\r\n", "\n")
+    } else {
+        text
+    })
 }
 
 /// The entries of a folder, sorted. A folder that is not there has none.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
-    let listed = std::fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let listed =
+        std::fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = match listed {
-        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Vec::new(),
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Vec::new()
+        }
         listed => listed.context(format_args!("cannot list {}", dir.display()))?,
     };
     paths.sort();
@@ -88,7 +121,9 @@ pub fn present(path: &Path) -> bool {
 }
 
 pub fn name(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    path.file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
 }
 
 pub fn parent(path: &Path) -> &Path {
@@ -126,8 +161,16 @@ pub fn resolve(path: &Path) -> PathBuf {
 
 /// The way from one absolute folder to an absolute path.
 pub fn relative(from: &Path, to: &Path) -> String {
-    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let shared = from
+        .components()
+        .zip(to.components())
+        .take_while(|(a, b)| a == b)
+        .count();
     let up = from.components().skip(shared).map(|_| Component::ParentDir);
     let way: PathBuf = up.chain(to.components().skip(shared)).collect();
-    if way.as_os_str().is_empty() { ".".into() } else { way.to_string_lossy().into_owned() }
+    if way.as_os_str().is_empty() {
+        ".".into()
+    } else {
+        way.to_string_lossy().into_owned()
+    }
 }

@@ -41,14 +41,22 @@ impl Staged {
     }
 
     pub fn empty(path: &Path, mode: u32) -> Result<Self> {
-        let path = if path.is_symlink() { super::resolve(path) } else { path.to_owned() };
+        let path = if path.is_symlink() {
+            super::resolve(path)
+        } else {
+            path.to_owned()
+        };
         create_dirs(parent(&path), 0o777)?;
         Self::create(path.clone(), mode).context(format_args!("cannot write {}", path.display()))
     }
 
     pub fn fill(self, parts: &[&[u8]]) -> Result<Self> {
-        let written = parts.iter().try_for_each(|part| (&self.file).write_all(part));
-        let stored = written.and_then(|()| self.file.sync_all()).and_then(|()| self.read_back(parts));
+        let written = parts
+            .iter()
+            .try_for_each(|part| (&self.file).write_all(part));
+        let stored = written
+            .and_then(|()| self.file.sync_all())
+            .and_then(|()| self.read_back(parts));
         stored.context(format_args!("cannot write {}", self.path.display()))?;
         crash_point();
         Ok(self)
@@ -59,10 +67,22 @@ impl Staged {
         options.read(true).write(true).mode(mode);
         let _ = std::fs::remove_file(temporary(&path));
         #[cfg(target_os = "linux")]
-        if let Ok(file) = options.clone().custom_flags(nix::libc::O_TMPFILE).open(parent(&path)) {
-            return Ok(Self { file, path, named: false });
+        if let Ok(file) = options
+            .clone()
+            .custom_flags(nix::libc::O_TMPFILE)
+            .open(parent(&path))
+        {
+            return Ok(Self {
+                file,
+                path,
+                named: false,
+            });
         }
-        Ok(Self { file: options.create_new(true).open(temporary(&path))?, path, named: true })
+        Ok(Self {
+            file: options.create_new(true).open(temporary(&path))?,
+            path,
+            named: true,
+        })
     }
 
     fn read_back(&self, parts: &[&[u8]]) -> io::Result<()> {
@@ -72,7 +92,9 @@ impl Staged {
             let stored = &mut buffer[..chunk.len()];
             self.file.read_exact_at(stored, offset)?;
             if stored != chunk {
-                return Err(io::Error::other("the disk returned other bytes than were written"));
+                return Err(io::Error::other(
+                    "the disk returned other bytes than were written",
+                ));
             }
             offset += chunk.len() as u64;
         }
@@ -120,15 +142,28 @@ impl Staged {
             crash_point();
             sync_parent(&self.path).map(|()| true)
         };
-        publish().context(format_args!("cannot write {}", parent(&temporary).join(name(&self.path)).display()))
+        publish().context(format_args!(
+            "cannot write {}",
+            parent(&temporary).join(name(&self.path)).display()
+        ))
     }
 
     fn link(&self, to: &Path) -> io::Result<()> {
         use nix::fcntl::{AT_FDCWD, AtFlags};
         use std::os::fd::AsRawFd;
         let unnamed = || PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
-        let from = if self.named { temporary(&self.path) } else { unnamed() };
-        Ok(nix::unistd::linkat(AT_FDCWD, &from, AT_FDCWD, to, AtFlags::AT_SYMLINK_FOLLOW)?)
+        let from = if self.named {
+            temporary(&self.path)
+        } else {
+            unnamed()
+        };
+        Ok(nix::unistd::linkat(
+            AT_FDCWD,
+            &from,
+            AT_FDCWD,
+            to,
+            AtFlags::AT_SYMLINK_FOLLOW,
+        )?)
     }
 
     /// Moves a durable file over another. A power cut may undo the move, so the file must be valid under both names.
@@ -163,7 +198,11 @@ pub fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
 pub fn append(path: &Path, lines: &str) -> Result<()> {
     create_dirs(parent(path), 0o777)?;
     let add = || {
-        let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+        let mut file = OpenOptions::new()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(path)?;
         let mut last = [b'\n'];
         file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
         file.write_all(format!("{}{lines}", if last == [b'\n'] { "" } else { "\n" }).as_bytes())?;
@@ -189,7 +228,11 @@ pub fn create_dirs(dir: &Path, mode: u32) -> Result<()> {
         return Ok(());
     }
     create_dirs(parent(dir), mode)?;
-    let created = std::fs::DirBuilder::new().recursive(true).mode(mode).create(dir).and_then(|()| sync_parent(dir));
+    let created = std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(mode)
+        .create(dir)
+        .and_then(|()| sync_parent(dir));
     created.context(format_args!("cannot create {}", dir.display()))
 }
 

@@ -19,10 +19,13 @@ pub struct Ignore {
 }
 
 fn load(root: &Path, file: &Path) -> Gitignore {
-    let Ok(Some(text)) = fs::read_text(file, fs::CONFIG_LIMIT) else { return Gitignore::empty() };
+    let Ok(Some(text)) = fs::read_text(file, fs::CONFIG_LIMIT) else {
+        return Gitignore::empty();
+    };
     let mut builder = GitignoreBuilder::new(root);
     // As in git, a line that is no valid pattern matches nothing.
-    text.lines().for_each(|line| drop(builder.add_line(Some(file.to_owned()), line)));
+    text.lines()
+        .for_each(|line| drop(builder.add_line(Some(file.to_owned()), line)));
     builder.build().unwrap_or_else(|_| Gitignore::empty())
 }
 
@@ -30,39 +33,66 @@ impl Ignore {
     pub fn new(root: &Path, git: Option<&Git>) -> Self {
         let top = git.map_or(root, |git| &git.top).to_owned();
         let exclude_file = git.map(|git| git.common.join("info/exclude"));
-        let exclude = RwLock::new(exclude_file.as_ref().map_or_else(Gitignore::empty, |file| load(&top, file)));
-        Self { top, exclude_file, folders: Memo::default(), exclude, global: OnceLock::new() }
+        let exclude = RwLock::new(
+            exclude_file
+                .as_ref()
+                .map_or_else(Gitignore::empty, |file| load(&top, file)),
+        );
+        Self {
+            top,
+            exclude_file,
+            folders: Memo::default(),
+            exclude,
+            global: OnceLock::new(),
+        }
     }
 
     /// The rule that ignores this entry itself, whatever holds for its parents.
     pub fn own_rule(&self, path: &Path, is_dir: bool) -> Option<String> {
         let verdict = |rules: &Gitignore| {
             let glob = *rules.matched(path, is_dir).inner()?;
-            let file = glob.from().map(|file| fs::relative(&self.top, file)).unwrap_or_default();
+            let file = glob
+                .from()
+                .map(|file| fs::relative(&self.top, file))
+                .unwrap_or_default();
             Some((!glob.is_whitelist()).then(|| format!("`{}` in {file}", glob.original())))
         };
         let global = || {
-            let file = ignore::gitignore::gitconfig_excludes_path().filter(|_| self.exclude_file.is_some());
+            let file = ignore::gitignore::gitconfig_excludes_path()
+                .filter(|_| self.exclude_file.is_some());
             file.map_or_else(Gitignore::empty, |file| load(&self.top, &file))
         };
-        let mut folders = path.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.top));
+        let mut folders = path
+            .ancestors()
+            .skip(1)
+            .take_while(|dir| dir.starts_with(&self.top));
         folders
-            .find_map(|dir| verdict(&self.folders.get(dir.to_owned(), || Arc::new(load(dir, &dir.join(".gitignore"))))))
+            .find_map(|dir| {
+                verdict(&self.folders.get(dir.to_owned(), || {
+                    Arc::new(load(dir, &dir.join(".gitignore")))
+                }))
+            })
             .or_else(|| verdict(&*self.exclude.read().ok()?))
             .or_else(|| verdict(self.global.get_or_init(global)))?
     }
 
     /// The rule that keeps a file out of git, if one does.
     pub fn rule(&self, file: &Path) -> Option<String> {
-        let mut entries = file.ancestors().take_while(|path| path.starts_with(&self.top) && *path != self.top);
+        let mut entries = file
+            .ancestors()
+            .take_while(|path| path.starts_with(&self.top) && *path != self.top);
         entries.find_map(|path| self.own_rule(path, path != file))
     }
 
     /// Adds the patterns that it lacks to the clone's own exclude file.
     pub fn exclude(&self, patterns: &[String]) -> Result<()> {
-        let (Some(file), Ok(mut rules)) = (&self.exclude_file, self.exclude.write()) else { return Ok(()) };
+        let (Some(file), Ok(mut rules)) = (&self.exclude_file, self.exclude.write()) else {
+            return Ok(());
+        };
         let present = fs::read_text(file, fs::CONFIG_LIMIT)?.unwrap_or_default();
-        let missing = patterns.iter().filter(|pattern| !present.lines().any(|line| line == *pattern));
+        let missing = patterns
+            .iter()
+            .filter(|pattern| !present.lines().any(|line| line == *pattern));
         let lines: String = missing.map(|pattern| format!("{pattern}\n")).collect();
         if !lines.is_empty() {
             fs::append(file, &lines)?;
@@ -73,7 +103,19 @@ impl Ignore {
 
     /// A pattern that matches this path alone.
     pub fn literal(&self, path: &Path) -> String {
-        let escape = |c: char| if "\\*?[]{}!# ".contains(c) { format!("\\{c}") } else { c.into() };
-        format!("/{}", fs::relative(&self.top, path).chars().map(escape).collect::<String>())
+        let escape = |c: char| {
+            if "\\*?[]{}!# ".contains(c) {
+                format!("\\{c}")
+            } else {
+                c.into()
+            }
+        };
+        format!(
+            "/{}",
+            fs::relative(&self.top, path)
+                .chars()
+                .map(escape)
+                .collect::<String>()
+        )
     }
 }

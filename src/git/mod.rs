@@ -30,25 +30,49 @@ pub type Stages = [Option<String>; 3];
 
 impl Git {
     pub fn discover(from: &Path) -> Result<Option<Self>> {
-        let Some(top) = from.ancestors().find(|dir| dir.join(".git").exists()) else { return Ok(None) };
+        let Some(top) = from.ancestors().find(|dir| dir.join(".git").exists()) else {
+            return Ok(None);
+        };
         let mut dir = top.join(".git");
         if dir.is_file() {
-            dir = fs::resolve(&top.join(fs::read_required(&dir)?.trim_start_matches("gitdir:").trim()));
+            dir = fs::resolve(
+                &top.join(
+                    fs::read_required(&dir)?
+                        .trim_start_matches("gitdir:")
+                        .trim(),
+                ),
+            );
         }
         let common = fs::read_text(&dir.join("commondir"), fs::CONFIG_LIMIT)?;
         let common = common.map_or_else(|| dir.clone(), |path| fs::resolve(&dir.join(path.trim())));
-        Ok(Some(Self { top: top.to_owned(), dir, common }))
+        Ok(Some(Self {
+            top: top.to_owned(),
+            dir,
+            common,
+        }))
     }
 
     fn command(&self) -> Command {
         let mut command = Command::new("git");
-        command.current_dir(&self.top).env("GIT_OPTIONAL_LOCKS", "0").stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+            .current_dir(&self.top)
+            .env("GIT_OPTIONAL_LOCKS", "0")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         command
     }
 
-    fn run_with<S: AsRef<OsStr>>(&self, args: impl IntoIterator<Item = S>, input: &[u8]) -> Result<String> {
+    fn run_with<S: AsRef<OsStr>>(
+        &self,
+        args: impl IntoIterator<Item = S>,
+        input: &[u8],
+    ) -> Result<String> {
         let mut command = self.command();
-        let mut child = command.args(args).stderr(Stdio::piped()).spawn().context("cannot run git")?;
+        let mut child = command
+            .args(args)
+            .stderr(Stdio::piped())
+            .spawn()
+            .context("cannot run git")?;
         let stdin = child.stdin.take();
         let output = std::thread::scope(|scope| {
             scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input)));
@@ -56,7 +80,10 @@ impl Git {
         })?;
         if !output.status.success() {
             let verb = command.get_args().next().unwrap_or_default().display();
-            return Err(error!("git {verb} failed: {}", String::from_utf8_lossy(&output.stderr).trim()));
+            return Err(error!(
+                "git {verb} failed: {}",
+                String::from_utf8_lossy(&output.stderr).trim()
+            ));
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
@@ -67,7 +94,11 @@ impl Git {
 
     /// The files that a command lists, NUL-terminated, each after `skip` bytes of status.
     fn files(&self, args: &[&str], skip: usize) -> Result<Vec<PathBuf>> {
-        Ok(self.run(args)?.split_terminator('\0').filter_map(|line| Some(self.top.join(line.get(skip..)?))).collect())
+        Ok(self
+            .run(args)?
+            .split_terminator('\0')
+            .filter_map(|line| Some(self.top.join(line.get(skip..)?)))
+            .collect())
     }
 
     fn pathspec(&self, path: &Path) -> OsString {
@@ -77,15 +108,28 @@ impl Git {
     }
 
     fn run_on(&self, args: &[&str], paths: &[PathBuf]) -> Result<String> {
-        let specs: Vec<u8> =
-            paths.iter().flat_map(|path| [self.pathspec(path).into_encoded_bytes(), vec![0]].concat()).collect();
-        self.run_with([args, &["--pathspec-from-file=-", "--pathspec-file-nul"]].concat(), &specs)
+        let specs: Vec<u8> = paths
+            .iter()
+            .flat_map(|path| [self.pathspec(path).into_encoded_bytes(), vec![0]].concat())
+            .collect();
+        self.run_with(
+            [args, &["--pathspec-from-file=-", "--pathspec-file-nul"]].concat(),
+            &specs,
+        )
     }
 
     /// The commit that a name stands for.
     pub fn resolve(&self, revision: &str) -> Option<String> {
         let name = format!("{revision}^{{commit}}");
-        self.run(&["rev-parse", "--verify", "--quiet", "--end-of-options", &name]).ok().map(|hash| hash.trim().into())
+        self.run(&[
+            "rev-parse",
+            "--verify",
+            "--quiet",
+            "--end-of-options",
+            &name,
+        ])
+        .ok()
+        .map(|hash| hash.trim().into())
     }
 
     pub fn tracked(&self) -> Result<Vec<PathBuf>> {
@@ -93,12 +137,22 @@ impl Git {
     }
 
     pub fn is_tracked(&self, path: &Path) -> bool {
-        self.run_with(["ls-files".into(), "--".into(), self.pathspec(path)], &[]).is_ok_and(|listed| !listed.is_empty())
+        self.run_with(["ls-files".into(), "--".into(), self.pathspec(path)], &[])
+            .is_ok_and(|listed| !listed.is_empty())
     }
 
     /// Files that differ from `HEAD`, new ones included.
     pub fn uncommitted(&self) -> Result<Vec<PathBuf>> {
-        self.files(&["status", "--porcelain", "-z", "--no-renames", "--untracked-files=all"], 3)
+        self.files(
+            &[
+                "status",
+                "--porcelain",
+                "-z",
+                "--no-renames",
+                "--untracked-files=all",
+            ],
+            3,
+        )
     }
 
     /// Files changed by commits that no remote is known to have. Without a remote there is nowhere to push.
@@ -107,15 +161,28 @@ impl Git {
             return Ok(Vec::new());
         }
         self.files(
-            &["log", "-z", "--format=", "--name-only", "--no-renames", "-c", "HEAD", "--not", "--remotes", "--"],
+            &[
+                "log",
+                "-z",
+                "--format=",
+                "--name-only",
+                "--no-renames",
+                "-c",
+                "HEAD",
+                "--not",
+                "--remotes",
+                "--",
+            ],
             0,
         )
     }
 
     pub fn unmerged(&self) -> Result<HashMap<PathBuf, Stages>> {
         let mut files: HashMap<_, Stages> = HashMap::new();
-        for (fields, path) in
-            self.run(&["ls-files", "--unmerged", "-z"])?.split_terminator('\0').filter_map(|line| line.split_once('\t'))
+        for (fields, path) in self
+            .run(&["ls-files", "--unmerged", "-z"])?
+            .split_terminator('\0')
+            .filter_map(|line| line.split_once('\t'))
         {
             if let [_mode, blob, stage] = fields.split(' ').collect::<Vec<_>>()[..]
                 && let Ok(stage @ 1..=3) = stage.parse::<usize>()
@@ -128,8 +195,11 @@ impl Git {
 
     /// The commit being merged, rebased or picked, while one is.
     pub fn incoming(&self) -> Option<&'static str> {
-        let rebasing = self.dir.join("rebase-merge").exists() || self.dir.join("rebase-apply").exists();
-        let mut heads = ["MERGE_HEAD", "CHERRY_PICK_HEAD"].into_iter().chain(rebasing.then_some("REBASE_HEAD"));
+        let rebasing =
+            self.dir.join("rebase-merge").exists() || self.dir.join("rebase-apply").exists();
+        let mut heads = ["MERGE_HEAD", "CHERRY_PICK_HEAD"]
+            .into_iter()
+            .chain(rebasing.then_some("REBASE_HEAD"));
         heads.find(|head| self.dir.join(head).exists())
     }
 
@@ -144,6 +214,10 @@ impl Git {
         if !present.is_empty() {
             self.stage(&present)?;
         }
-        self.run_on(&["commit", "--quiet", "--only", "--message", subject], paths).map(drop)
+        self.run_on(
+            &["commit", "--quiet", "--only", "--message", subject],
+            paths,
+        )
+        .map(drop)
     }
 }

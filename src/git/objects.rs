@@ -23,7 +23,14 @@ pub struct Revision {
 impl Git {
     /// The blob of each file in a commit.
     pub fn tree(&self, commit: &str) -> Result<BTreeMap<PathBuf, String>> {
-        let listing = self.run(&["ls-tree", "-r", "-z", "--full-tree", "--end-of-options", commit])?;
+        let listing = self.run(&[
+            "ls-tree",
+            "-r",
+            "-z",
+            "--full-tree",
+            "--end-of-options",
+            commit,
+        ])?;
         let entry = |line: &str| {
             let (fields, path) = line.split_once('\t')?;
             Some((self.top.join(path), fields.split_once(" blob ")?.1.into()))
@@ -33,11 +40,23 @@ impl Git {
 
     /// The files that the next commit would add or change, with their blobs. An unresolved file has none.
     pub fn staged(&self) -> Result<Vec<(PathBuf, Option<String>)>> {
-        let raw =
-            self.run(&["diff", "--cached", "--raw", "-z", "--no-abbrev", "--no-renames", "--diff-filter=d", "--"])?;
+        let raw = self.run(&[
+            "diff",
+            "--cached",
+            "--raw",
+            "-z",
+            "--no-abbrev",
+            "--no-renames",
+            "--diff-filter=d",
+            "--",
+        ])?;
         let fields: Vec<_> = raw.split_terminator('\0').collect();
-        let files = fields.chunks_exact(2).filter(|pair| pair[0].split(' ').nth(1) != Some("160000"));
-        Ok(files.map(|pair| (self.top.join(pair[1]), new_blob(pair[0]))).collect())
+        let files = fields
+            .chunks_exact(2)
+            .filter(|pair| pair[0].split(' ').nth(1) != Some("160000"));
+        Ok(files
+            .map(|pair| (self.top.join(pair[1]), new_blob(pair[0])))
+            .collect())
     }
 
     /// A file's versions from `start` back, newest first.
@@ -45,22 +64,49 @@ impl Git {
     /// With `everything`, through renames and on both sides of each merge. Without, a merge that took one side whole
     /// hides the other, so that all that is listed is an ancestor.
     pub fn log(&self, start: &str, path: &Path, everything: bool) -> Result<Vec<Revision>> {
-        let reach: &[&str] = if everything { &["--follow", "--full-history", "-m"] } else { &["--no-follow", "-c"] };
-        let shape =
-            ["--format=%x01%H %ct %an%x02", "--raw", "--no-abbrev", "--no-show-signature", "--root", start, "--"];
-        let args = [&["log"], reach, &shape].concat().into_iter().map(OsString::from).chain([self.pathspec(path)]);
+        let reach: &[&str] = if everything {
+            &["--follow", "--full-history", "-m"]
+        } else {
+            &["--no-follow", "-c"]
+        };
+        let shape = [
+            "--format=%x01%H %ct %an%x02",
+            "--raw",
+            "--no-abbrev",
+            "--no-show-signature",
+            "--root",
+            start,
+            "--",
+        ];
+        let args = [&["log"], reach, &shape]
+            .concat()
+            .into_iter()
+            .map(OsString::from)
+            .chain([self.pathspec(path)]);
         let mut revisions = Vec::new();
         for record in self.run_with(args, &[])?.split('\u{1}') {
-            let Some((head, raw)) = record.split_once('\u{2}') else { continue };
+            let Some((head, raw)) = record.split_once('\u{2}') else {
+                continue;
+            };
             let change = raw.trim().split('\t').next().unwrap_or_default();
-            if let ([commit, time, author], Some(blob)) =
-                (&head.splitn(3, ' ').collect::<Vec<_>>()[..], new_blob(change))
-            {
+            if let ([commit, time, author], Some(blob)) = (
+                &head.splitn(3, ' ').collect::<Vec<_>>()[..],
+                new_blob(change),
+            ) {
                 let (commit, author) = (commit.to_string(), author.to_string());
-                revisions.push(Revision { commit, time: time.parse().unwrap_or_default(), author, blob });
+                revisions.push(Revision {
+                    commit,
+                    time: time.parse().unwrap_or_default(),
+                    author,
+                    blob,
+                });
             }
             // A copy's past belongs to another file.
-            if change.rsplit(' ').next().is_some_and(|status| status.starts_with('C')) {
+            if change
+                .rsplit(' ')
+                .next()
+                .is_some_and(|status| status.starts_with('C'))
+            {
                 break;
             }
         }
@@ -68,15 +114,28 @@ impl Git {
     }
 
     pub fn blobs(&self) -> Result<Blobs> {
-        let mut child = self.command().args(["cat-file", "--batch"]).spawn().context("cannot run git")?;
-        let output = BufReader::new(child.stdout.take().ok_or_else(|| error!("cannot read from git"))?);
+        let mut child = self
+            .command()
+            .args(["cat-file", "--batch"])
+            .spawn()
+            .context("cannot run git")?;
+        let output = BufReader::new(
+            child
+                .stdout
+                .take()
+                .ok_or_else(|| error!("cannot read from git"))?,
+        );
         Ok(Blobs(Mutex::new((child, output))))
     }
 }
 
 /// The resulting blob in a line of `--raw` output: the last field before the status.
 fn new_blob(change: &str) -> Option<String> {
-    change.rsplit(' ').nth(1).filter(|blob| blob.bytes().any(|digit| digit != b'0')).map(String::from)
+    change
+        .rsplit(' ')
+        .nth(1)
+        .filter(|blob| blob.bytes().any(|digit| digit != b'0'))
+        .map(String::from)
 }
 
 /// One `git cat-file` process, shared by all threads.
@@ -86,18 +145,30 @@ impl Blobs {
     pub fn read(&self, blob: &str) -> Result<Vec<u8>> {
         let (child, output) = &mut *lock(&self.0);
         let mut header = String::new();
-        let asked = child.stdin.as_mut().map_or(Ok(()), |input| input.write_all(format!("{blob}\n").as_bytes()));
-        asked.and_then(|()| output.read_line(&mut header)).context("cannot read from git")?;
-        let size: u64 = header.trim().rsplit(' ').next().and_then(|size| size.parse().ok()).ok_or_else(|| {
-            error!("git does not have the object {blob}").hint("in a shallow or partial clone, fetch the full history")
-        })?;
+        let asked = child.stdin.as_mut().map_or(Ok(()), |input| {
+            input.write_all(format!("{blob}\n").as_bytes())
+        });
+        asked
+            .and_then(|()| output.read_line(&mut header))
+            .context("cannot read from git")?;
+        let size: u64 = header
+            .trim()
+            .rsplit(' ')
+            .next()
+            .and_then(|size| size.parse().ok())
+            .ok_or_else(|| {
+                error!("git does not have the object {blob}")
+                    .hint("in a shallow or partial clone, fetch the full history")
+            })?;
         let mut content = output.take(size + 1);
         if let Err(too_large) = fs::check_size(size, fs::STATE_LIMIT) {
             std::io::copy(&mut content, &mut std::io::sink()).context("cannot read from git")?;
             return Err(too_large);
         }
         let mut bytes = Vec::with_capacity(size as usize + 1);
-        content.read_to_end(&mut bytes).context("cannot read from git")?;
+        content
+            .read_to_end(&mut bytes)
+            .context("cannot read from git")?;
         bytes.pop();
         Ok(bytes)
     }

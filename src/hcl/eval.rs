@@ -7,7 +7,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hcl_edit::Span;
-use hcl_edit::expr::{BinaryOp, BinaryOperator, Expression, ForExpr, ObjectKey, TraversalOperator, UnaryOperator};
+use hcl_edit::expr::{
+    BinaryOp, BinaryOperator, Expression, ForExpr, ObjectKey, TraversalOperator, UnaryOperator,
+};
 use hcl_edit::structure::Body;
 
 use super::Severity::{Fatal, Invalid, Unsupported};
@@ -52,31 +54,52 @@ pub(super) struct At<'a> {
 
 impl Scope {
     pub fn at(&self) -> At<'_> {
-        At { scope: self, bound: None }
+        At {
+            scope: self,
+            bound: None,
+        }
     }
 }
 
 impl At<'_> {
     pub fn with<'b>(&'b self, variables: &'b Map) -> At<'b> {
-        At { scope: self.scope, bound: Some((variables, self)) }
+        At {
+            scope: self.scope,
+            bound: Some((variables, self)),
+        }
     }
 
     fn lookup(&self, name: &str) -> Option<&Value> {
-        self.bound.and_then(|(variables, outer)| variables.get(name).or_else(|| outer.lookup(name)))
+        self.bound
+            .and_then(|(variables, outer)| variables.get(name).or_else(|| outer.lookup(name)))
     }
 }
 
 impl<'a> Evaluator<'a> {
     pub fn new(loader: &'a Loader) -> Self {
-        Self { loader, scopes: RefCell::default(), fuel: Cell::new(FUEL), depth: Cell::new(0) }
+        Self {
+            loader,
+            scopes: RefCell::default(),
+            fuel: Cell::new(FUEL),
+            depth: Cell::new(0),
+        }
     }
 
     pub fn enter(&self, file: Arc<File>, dir: &Path, role: Role) -> Rc<Scope> {
         let mut scopes = self.scopes.borrow_mut();
-        if let Some(known) = scopes.iter().find(|s| Arc::ptr_eq(&s.file, &file) && s.dir == dir && s.role == role) {
+        if let Some(known) = scopes
+            .iter()
+            .find(|s| Arc::ptr_eq(&s.file, &file) && s.dir == dir && s.role == role)
+        {
             return known.clone();
         }
-        let scope = Rc::new(Scope { id: scopes.len(), file, dir: dir.to_owned(), role, locals: RefCell::default() });
+        let scope = Rc::new(Scope {
+            id: scopes.len(),
+            file,
+            dir: dir.to_owned(),
+            role,
+            locals: RefCell::default(),
+        });
         scopes.push(scope.clone());
         scope
     }
@@ -87,7 +110,11 @@ impl<'a> Evaluator<'a> {
 
     pub fn spend(&self, bytes: usize) -> Outcome<()> {
         self.fuel.set(self.fuel.get().saturating_sub(bytes));
-        if self.fuel.get() == 0 { Err(Fatal.because("the evaluation runs past the limit of 64 MiB")) } else { Ok(()) }
+        if self.fuel.get() == 0 {
+            Err(Fatal.because("the evaluation runs past the limit of 64 MiB"))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn copy(&self, value: &Value) -> Outcome<Value> {
@@ -98,7 +125,9 @@ impl<'a> Evaluator<'a> {
     fn nested<T>(&self, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         self.spend(32)?;
         if self.depth.get() >= DEPTH_LIMIT {
-            return Err(Fatal.because(format!("the evaluation nests deeper than the limit of {DEPTH_LIMIT} levels")));
+            return Err(Fatal.because(format!(
+                "the evaluation nests deeper than the limit of {DEPTH_LIMIT} levels"
+            )));
         }
         self.depth.set(self.depth.get() + 1);
         let result = work();
@@ -107,10 +136,18 @@ impl<'a> Evaluator<'a> {
     }
 
     pub fn eval(&self, at: At<'_>, expression: &Expression) -> Outcome<Value> {
-        self.nested(|| self.dispatch(at, expression)).map_err(|problem| {
-            let here = || expression.span().map(|span| at.scope.file.place(span.start));
-            Problem { place: problem.place.or_else(here), ..problem }
-        })
+        self.nested(|| self.dispatch(at, expression))
+            .map_err(|problem| {
+                let here = || {
+                    expression
+                        .span()
+                        .map(|span| at.scope.file.place(span.start))
+                };
+                Problem {
+                    place: problem.place.or_else(here),
+                    ..problem
+                }
+            })
     }
 
     /// Evaluates an element of a collection.
@@ -124,7 +161,12 @@ impl<'a> Evaluator<'a> {
     /// A body's attributes as an object.
     pub fn attributes(&self, at: At<'_>, body: &Body) -> Outcome<Map> {
         body.attributes()
-            .map(|attribute| Ok((attribute.key.to_string(), self.element(at, &attribute.value)?)))
+            .map(|attribute| {
+                Ok((
+                    attribute.key.to_string(),
+                    self.element(at, &attribute.value)?,
+                ))
+            })
             .collect()
     }
 
@@ -132,11 +174,16 @@ impl<'a> Evaluator<'a> {
         Ok(match expression {
             Expression::Null(_) => Value::Null,
             Expression::Bool(flag) => Value::Bool(*flag.value()),
-            Expression::Number(number) => Value::Number(number.value().as_f64().unwrap_or(f64::NAN)),
-            Expression::String(text) => self.spend(text.len()).map(|()| text.as_str().into())?,
-            Expression::Array(items) => {
-                Value::List(items.iter().map(|item| self.element(at, item)).collect::<Outcome<_>>()?)
+            Expression::Number(number) => {
+                Value::Number(number.value().as_f64().unwrap_or(f64::NAN))
             }
+            Expression::String(text) => self.spend(text.len()).map(|()| text.as_str().into())?,
+            Expression::Array(items) => Value::List(
+                items
+                    .iter()
+                    .map(|item| self.element(at, item))
+                    .collect::<Outcome<_>>()?,
+            ),
             Expression::Object(object) => {
                 let mut entries = Map::new();
                 for (key, value) in object.iter() {
@@ -155,11 +202,20 @@ impl<'a> Evaluator<'a> {
                 (Some(value), _) => self.copy(value)?,
                 (None, "local") => Value::Locals(at.scope.id),
                 (None, "include") => self.include_variable(at.scope)?,
-                (None, name) => return Err(Unsupported.because(format!("tgstate does not evaluate `{name}`"))),
+                (None, name) => {
+                    return Err(Unsupported.because(format!("tgstate does not evaluate `{name}`")));
+                }
             },
             Expression::Conditional(choice) => {
                 let holds = self.eval(at, &choice.cond_expr)?.bool()?;
-                self.eval(at, if holds { &choice.true_expr } else { &choice.false_expr })?
+                self.eval(
+                    at,
+                    if holds {
+                        &choice.true_expr
+                    } else {
+                        &choice.false_expr
+                    },
+                )?
             }
             Expression::FuncCall(call) => self.call(at, call)?,
             Expression::Traversal(traversal) => {
@@ -168,17 +224,21 @@ impl<'a> Evaluator<'a> {
                     let key = match operator.value() {
                         TraversalOperator::GetAttr(name) => name.as_str().into(),
                         TraversalOperator::Index(index) => self.eval(at, index)?,
-                        TraversalOperator::LegacyIndex(index) => Value::Number(*index.value() as f64),
+                        TraversalOperator::LegacyIndex(index) => {
+                            Value::Number(*index.value() as f64)
+                        }
                         _ => return Err(Unsupported.because("tgstate does not evaluate splats")),
                     };
                     value = self.index(value, &key)?;
                 }
                 value
             }
-            Expression::UnaryOp(operation) => match (operation.operator.value(), self.eval(at, &operation.expr)?) {
-                (UnaryOperator::Neg, value) => Value::Number(-value.number()?),
-                (UnaryOperator::Not, value) => Value::Bool(!value.bool()?),
-            },
+            Expression::UnaryOp(operation) => {
+                match (operation.operator.value(), self.eval(at, &operation.expr)?) {
+                    (UnaryOperator::Neg, value) => Value::Number(-value.number()?),
+                    (UnaryOperator::Not, value) => Value::Bool(!value.bool()?),
+                }
+            }
             Expression::BinaryOp(operation) => self.binary(at, operation)?,
             Expression::ForExpr(comprehension) => self.comprehension(at, comprehension)?,
         })
@@ -187,24 +247,39 @@ impl<'a> Evaluator<'a> {
     pub fn index(&self, collection: Value, key: &Value) -> Outcome<Value> {
         let found = match collection {
             Value::Map(mut entries) => entries.remove(&key.string()?),
-            Value::List(items) => usize::try_from(key.integer()?).ok().and_then(|index| items.into_iter().nth(index)),
+            Value::List(items) => usize::try_from(key.integer()?)
+                .ok()
+                .and_then(|index| items.into_iter().nth(index)),
             Value::Locals(scope) => self.local(&self.scope(scope), &key.string()?)?,
-            Value::Config(scope) => Some(self.config_attribute(&self.scope(scope), &key.string()?)?),
+            Value::Config(scope) => {
+                Some(self.config_attribute(&self.scope(scope), &key.string()?)?)
+            }
             _ => None,
         };
         found
-            .ok_or_else(|| Invalid.because(format!("there is no element `{}`", key.string().unwrap_or_default())))?
+            .ok_or_else(|| {
+                Invalid.because(format!(
+                    "there is no element `{}`",
+                    key.string().unwrap_or_default()
+                ))
+            })?
             .raise()
     }
 
     fn local(&self, scope: &Scope, name: &str) -> Outcome<Option<Value>> {
         match scope.locals.borrow().get(name) {
-            Some(Some(known)) => return self.copy(known.as_ref().map_err(Problem::clone)?).map(Some),
-            Some(None) => return Err(Fatal.because(format!("`local.{name}` depends on itself in a cycle"))),
+            Some(Some(known)) => {
+                return self.copy(known.as_ref().map_err(Problem::clone)?).map(Some);
+            }
+            Some(None) => {
+                return Err(Fatal.because(format!("`local.{name}` depends on itself in a cycle")));
+            }
             None => {}
         }
         let mut blocks = scope.file.body.get_blocks("locals");
-        let Some(attribute) = blocks.find_map(|block| block.body.get_attribute(name)) else { return Ok(None) };
+        let Some(attribute) = blocks.find_map(|block| block.body.get_attribute(name)) else {
+            return Ok(None);
+        };
         scope.locals.borrow_mut().insert(name.into(), None);
         let outcome = self.eval(scope.at(), &attribute.value);
         scope.locals.borrow_mut().insert(name.into(), Some(outcome));
@@ -213,35 +288,60 @@ impl<'a> Evaluator<'a> {
 
     /// Turns a file's locals into an object, and leaves any other value as it is.
     pub fn shallow(&self, value: Value) -> Outcome<Value> {
-        let Value::Locals(scope) = value else { return value.raise() };
+        let Value::Locals(scope) = value else {
+            return value.raise();
+        };
         let scope = self.scope(scope);
-        let names = scope.file.body.get_blocks("locals").flat_map(|block| block.body.attributes());
-        let local = |name: &str| Value::deferred(self.local(&scope, name).map(|value| value.unwrap_or(Value::Null)));
-        Ok(Value::Map(names.map(|attribute| (attribute.key.to_string(), local(&attribute.key))).collect()))
+        let names = scope
+            .file
+            .body
+            .get_blocks("locals")
+            .flat_map(|block| block.body.attributes());
+        let local = |name: &str| {
+            Value::deferred(
+                self.local(&scope, name)
+                    .map(|value| value.unwrap_or(Value::Null)),
+            )
+        };
+        Ok(Value::Map(
+            names
+                .map(|attribute| (attribute.key.to_string(), local(&attribute.key)))
+                .collect(),
+        ))
     }
 
     /// Evaluates all that a value holds.
     pub fn deep(&self, value: Value) -> Outcome<Value> {
         self.nested(|| match self.shallow(value)? {
-            Value::List(items) => {
-                items.into_iter().map(|item| self.deep(item)).collect::<Outcome<_>>().map(Value::List)
-            }
+            Value::List(items) => items
+                .into_iter()
+                .map(|item| self.deep(item))
+                .collect::<Outcome<_>>()
+                .map(Value::List),
             Value::Map(entries) => entries
                 .into_iter()
                 .map(|(key, value)| Ok((key, self.deep(value)?)))
                 .collect::<Outcome<_>>()
                 .map(Value::Map),
-            Value::Config(_) => Err(Unsupported.because("tgstate does not evaluate a whole configuration")),
+            Value::Config(_) => {
+                Err(Unsupported.because("tgstate does not evaluate a whole configuration"))
+            }
             value => Ok(value),
         })
     }
 
     fn binary(&self, at: At<'_>, operation: &BinaryOp) -> Outcome<Value> {
         use BinaryOperator::*;
-        let (a, b) = (self.eval(at, &operation.lhs_expr), self.eval(at, &operation.rhs_expr));
+        let (a, b) = (
+            self.eval(at, &operation.lhs_expr),
+            self.eval(at, &operation.rhs_expr),
+        );
         // Whether a failure beside `&&` or `||` counts differs between versions of Terragrunt.
         let sure = |outcome: Outcome<Value>| match outcome {
-            Err(problem) if problem.severity == Invalid => Err(Problem { severity: Unsupported, ..problem }),
+            Err(problem) if problem.severity == Invalid => Err(Problem {
+                severity: Unsupported,
+                ..problem
+            }),
             outcome => outcome,
         };
         let (a, b) = (sure(a)?, sure(b)?);
@@ -264,12 +364,30 @@ impl<'a> Evaluator<'a> {
     }
 
     /// The variables of each turn of a `for`.
-    pub fn turns(&self, at: At<'_>, key: Option<&str>, value: &str, collection: &Expression) -> Outcome<Vec<Map>> {
+    pub fn turns(
+        &self,
+        at: At<'_>,
+        key: Option<&str>,
+        value: &str,
+        collection: &Expression,
+    ) -> Outcome<Vec<Map>> {
         let pairs: Vec<_> = match self.shallow(self.eval(at, collection)?)? {
-            Value::List(items) => (0..).map(|index| Value::Number(f64::from(index))).zip(items).collect(),
-            other => other.map()?.iter().map(|(key, value)| (key.as_str().into(), value.clone())).collect(),
+            Value::List(items) => (0..)
+                .map(|index| Value::Number(f64::from(index)))
+                .zip(items)
+                .collect(),
+            other => other
+                .map()?
+                .iter()
+                .map(|(key, value)| (key.as_str().into(), value.clone()))
+                .collect(),
         };
-        let turn = |(k, v)| key.map(|key| (key.to_owned(), k)).into_iter().chain([(value.to_owned(), v)]).collect();
+        let turn = |(k, v)| {
+            key.map(|key| (key.to_owned(), k))
+                .into_iter()
+                .chain([(value.to_owned(), v)])
+                .collect()
+        };
         self.spend(pairs.len() * 256)?;
         Ok(pairs.into_iter().map(turn).collect())
     }
@@ -279,7 +397,11 @@ impl<'a> Evaluator<'a> {
         let key_variable = intro.key_var.as_ref().map(|name| name.as_str());
         for variables in self.turns(at, key_variable, &intro.value_var, &intro.collection_expr)? {
             let at = at.with(&variables);
-            if !spec.cond.as_ref().map_or(Ok(true), |condition| self.eval(at, &condition.expr)?.bool())? {
+            if !spec
+                .cond
+                .as_ref()
+                .map_or(Ok(true), |condition| self.eval(at, &condition.expr)?.bool())?
+            {
                 continue;
             }
             let value = self.element(at, &spec.value_expr)?;
@@ -287,10 +409,18 @@ impl<'a> Evaluator<'a> {
                 items.push(value);
                 continue;
             };
-            if entries.insert(self.eval(at, key)?.string()?, value).is_some() || spec.grouping {
+            if entries
+                .insert(self.eval(at, key)?.string()?, value)
+                .is_some()
+                || spec.grouping
+            {
                 return Err(Unsupported.because("tgstate does not evaluate a `for` that groups"));
             }
         }
-        Ok(if spec.key_expr.is_some() { Value::Map(entries) } else { Value::List(items) })
+        Ok(if spec.key_expr.is_some() {
+            Value::Map(entries)
+        } else {
+            Value::List(items)
+        })
     }
 }

@@ -23,7 +23,11 @@ impl Evaluator<'_> {
         if matches!(name, "try" | "can") {
             return self.attempt(at, call, name == "can");
         }
-        let mut args = call.args.iter().map(|arg| self.shallow(self.eval(at, arg)?)).collect::<Outcome<Vec<_>>>()?;
+        let mut args = call
+            .args
+            .iter()
+            .map(|arg| self.shallow(self.eval(at, arg)?))
+            .collect::<Outcome<Vec<_>>>()?;
         if call.args.expand_final() {
             let last = args.pop().unwrap_or(Value::Null);
             args.extend_from_slice(last.list()?);
@@ -36,28 +40,50 @@ impl Evaluator<'_> {
     fn attempt(&self, at: At<'_>, call: &FuncCall, only_ask: bool) -> Outcome<Value> {
         for arg in call.args.iter() {
             // A failure inside a collection fails the whole argument, but a configuration is not looked into.
-            let whole =
-                |value| if matches!(value, Value::List(_) | Value::Map(_)) { self.deep(value) } else { Ok(value) };
+            let whole = |value| {
+                if matches!(value, Value::List(_) | Value::Map(_)) {
+                    self.deep(value)
+                } else {
+                    Ok(value)
+                }
+            };
             match self.eval(at, arg).and_then(whole) {
                 Err(problem) if problem.severity == Invalid => {}
                 Ok(_) if only_ask => return Ok(Value::Bool(true)),
                 outcome => return outcome,
             }
         }
-        if only_ask { Ok(Value::Bool(false)) } else { Err(Invalid.because("no argument of `try` succeeds")) }
+        if only_ask {
+            Ok(Value::Bool(false))
+        } else {
+            Err(Invalid.because("no argument of `try` succeeds"))
+        }
     }
 
     fn function(&self, at: At<'_>, name: &str, args: &[Value]) -> Outcome<Value> {
         use Value::{Bool, List, Number, String as Text};
-        let file = |path: &Value| Ok::<_, Problem>(fs::clean(&fs::parent(&at.scope.file.path).join(path.string()?)));
-        let strings = |list: &Value| list.list()?.iter().map(Value::string).collect::<Outcome<Vec<_>>>();
+        let file = |path: &Value| {
+            Ok::<_, Problem>(fs::clean(
+                &fs::parent(&at.scope.file.path).join(path.string()?),
+            ))
+        };
+        let strings = |list: &Value| {
+            list.list()?
+                .iter()
+                .map(Value::string)
+                .collect::<Outcome<Vec<_>>>()
+        };
         Ok(match (name, args) {
             ("lower", [text]) => Text(text.string()?.to_lowercase()),
             ("upper", [text]) if text.string()?.is_ascii() => Text(text.string()?.to_uppercase()),
             ("trimspace", [text]) => text.string()?.trim().into(),
             ("chomp", [text]) => text.string()?.trim_end_matches(['\r', '\n']).into(),
-            ("trimprefix", [Text(text), Text(prefix)]) => text.strip_prefix(prefix).unwrap_or(text).into(),
-            ("trimsuffix", [Text(text), Text(suffix)]) => text.strip_suffix(suffix).unwrap_or(text).into(),
+            ("trimprefix", [Text(text), Text(prefix)]) => {
+                text.strip_prefix(prefix).unwrap_or(text).into()
+            }
+            ("trimsuffix", [Text(text), Text(suffix)]) => {
+                text.strip_suffix(suffix).unwrap_or(text).into()
+            }
             ("trim", [Text(text), Text(cut)]) => text.trim_matches(|c| cut.contains(c)).into(),
             ("startswith", [Text(text), Text(prefix)]) => Bool(text.starts_with(prefix)),
             ("endswith", [Text(text), Text(suffix)]) => Bool(text.ends_with(suffix)),
@@ -72,54 +98,100 @@ impl Evaluator<'_> {
                 Text(strings(list)?.join(separator))
             }
             ("format", [Text(spec), values @ ..]) => Text(format(spec, values)?),
-            ("replace", [text, Text(from), to]) => Text(self.replace(&text.string()?, from, &to.string()?)?),
+            ("replace", [text, Text(from), to]) => {
+                Text(self.replace(&text.string()?, from, &to.string()?)?)
+            }
             ("regex", [Text(pattern), text]) => self.regex(pattern, &text.string()?)?,
-            ("basename", [Text(path)]) => match path.trim_end_matches('/').rsplit('/').next().unwrap_or_default() {
+            ("basename", [Text(path)]) => match path
+                .trim_end_matches('/')
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+            {
                 "" => if path.is_empty() { "." } else { "/" }.into(),
                 last => last.into(),
             },
-            ("dirname", [Text(path)]) => match fs::clean(Path::new(&path[..path.rfind('/').map_or(0, |at| at + 1)])) {
-                dir if dir.as_os_str().is_empty() => ".".into(),
-                dir => dir.as_path().into(),
-            },
-            ("abspath", [Text(path)]) if path.starts_with('/') => fs::clean(Path::new(path)).as_path().into(),
+            ("dirname", [Text(path)]) => {
+                match fs::clean(Path::new(&path[..path.rfind('/').map_or(0, |at| at + 1)])) {
+                    dir if dir.as_os_str().is_empty() => ".".into(),
+                    dir => dir.as_path().into(),
+                }
+            }
+            ("abspath", [Text(path)]) if path.starts_with('/') => {
+                fs::clean(Path::new(path)).as_path().into()
+            }
             ("length", [List(items)]) => Number(items.len() as f64),
             ("length", [Value::Map(entries)]) => Number(entries.len() as f64),
             ("length", [Text(text)]) if text.is_ascii() => Number(text.len() as f64),
-            ("contains", [list, value]) => Bool(self.deep(list.clone())?.list()?.contains(&self.deep(value.clone())?)),
+            ("contains", [list, value]) => Bool(
+                self.deep(list.clone())?
+                    .list()?
+                    .contains(&self.deep(value.clone())?),
+            ),
             ("element", [List(items), index]) if !items.is_empty() && index.integer()? >= 0 => {
-                items[index.integer()? as usize % items.len()].clone().raise()?
+                items[index.integer()? as usize % items.len()]
+                    .clone()
+                    .raise()?
             }
             ("slice", [List(items), from, to]) => List(
-                items.get(from.integer()? as usize..to.integer()? as usize).ok_or_else(|| unsupported(name))?.into(),
+                items
+                    .get(from.integer()? as usize..to.integer()? as usize)
+                    .ok_or_else(|| unsupported(name))?
+                    .into(),
             ),
             ("reverse", [List(items)]) => List(items.iter().rev().cloned().collect()),
-            ("compact", [list]) => List(strings(list)?.into_iter().filter(|text| !text.is_empty()).map(Text).collect()),
-            ("concat", lists) => List(lists.iter().map(Value::list).collect::<Outcome<Vec<_>>>()?.concat()),
+            ("compact", [list]) => List(
+                strings(list)?
+                    .into_iter()
+                    .filter(|text| !text.is_empty())
+                    .map(Text)
+                    .collect(),
+            ),
+            ("concat", lists) => List(
+                lists
+                    .iter()
+                    .map(Value::list)
+                    .collect::<Outcome<Vec<_>>>()?
+                    .concat(),
+            ),
             ("keys", [map]) => List(map.map()?.keys().cloned().map(Text).collect()),
             ("values", [map]) => List(map.map()?.values().cloned().collect()),
-            ("lookup", [map, key, default]) => map.map()?.get(&key.string()?).unwrap_or(default).clone().raise()?,
+            ("lookup", [map, key, default]) => map
+                .map()?
+                .get(&key.string()?)
+                .unwrap_or(default)
+                .clone()
+                .raise()?,
             ("coalesce", values) => {
-                let mut set = values.iter().filter(|value| **value != Value::Null && **value != "".into());
+                let mut set = values
+                    .iter()
+                    .filter(|value| **value != Value::Null && **value != "".into());
                 set.next().cloned().ok_or_else(|| unsupported(name))?
             }
             ("merge", maps) => {
-                let maps =
-                    maps.iter().filter(|map| **map != Value::Null).map(Value::map).collect::<Outcome<Vec<_>>>()?;
+                let maps = maps
+                    .iter()
+                    .filter(|map| **map != Value::Null)
+                    .map(Value::map)
+                    .collect::<Outcome<Vec<_>>>()?;
                 Value::Map(maps.into_iter().flat_map(Map::clone).collect())
             }
             ("file", [path]) => Text(self.loader.text(&file(path)?)?),
             ("fileexists", [path]) => Bool(file(path)?.is_file()),
             ("templatefile", [path, variables]) => {
                 let text = self.loader.text(&file(path)?)?;
-                let template = hcl_edit::parser::parse_template(&text).map_err(|_| unsupported(name))?;
+                let template =
+                    hcl_edit::parser::parse_template(&text).map_err(|_| unsupported(name))?;
                 let rendered = self.template(at.scope.at().with(variables.map()?), &template, true);
                 // The template's own positions mean nothing in the calling file.
-                rendered.map_err(|problem| Problem { place: None, ..problem })?
+                rendered.map_err(|problem| Problem {
+                    place: None,
+                    ..problem
+                })?
             }
-            ("jsondecode", [Text(text)]) => {
-                serde_json::from_str::<serde_json::Value>(text).map_err(|_| unsupported(name))?.into()
-            }
+            ("jsondecode", [Text(text)]) => serde_json::from_str::<serde_json::Value>(text)
+                .map_err(|_| unsupported(name))?
+                .into(),
             ("yamldecode", [Text(text)]) => match crate::yaml::parse::<serde_json::Value>(text) {
                 Ok(value) => unambiguous(value.into()),
                 Err(error) if error.message.contains("limit") => return Err(error.into()),
@@ -132,25 +204,43 @@ impl Evaluator<'_> {
     fn pattern(&self, pattern: &str, text: &str) -> Outcome<Regex> {
         // Go's character classes are ASCII, and ours are not.
         let comparable = text.is_ascii() || !pattern.contains('\\');
-        let compiled = self.loader.patterns.get(pattern.into(), || Regex::new(pattern).ok());
-        compiled.filter(|_| comparable).ok_or_else(|| Unsupported.because("tgstate does not evaluate this pattern"))
+        let compiled = self
+            .loader
+            .patterns
+            .get(pattern.into(), || Regex::new(pattern).ok());
+        compiled
+            .filter(|_| comparable)
+            .ok_or_else(|| Unsupported.because("tgstate does not evaluate this pattern"))
     }
 
     fn replace(&self, text: &str, from: &str, to: &str) -> Outcome<String> {
-        let Some(pattern) = from.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) else {
+        let Some(pattern) = from
+            .strip_prefix('/')
+            .and_then(|rest| rest.strip_suffix('/'))
+        else {
             self.spend(text.matches(from).count().saturating_mul(to.len()))?;
             return Ok(text.replace(from, to));
         };
         self.spend((text.len() + 1).saturating_mul(to.len()))?;
-        Ok(self.pattern(pattern, text)?.replace_all(text, to).into_owned())
+        Ok(self
+            .pattern(pattern, text)?
+            .replace_all(text, to)
+            .into_owned())
     }
 
     fn regex(&self, pattern: &str, text: &str) -> Outcome<Value> {
         let regex = self.pattern(pattern, text)?;
-        let captures = regex.captures(text).ok_or_else(|| Invalid.because("the pattern of `regex` does not match"))?;
-        let group = |found: Option<regex::Match<'_>>| found.map_or(Value::Null, |found| found.as_str().into());
-        let named: Map =
-            regex.capture_names().flatten().map(|name| (name.into(), group(captures.name(name)))).collect();
+        let captures = regex
+            .captures(text)
+            .ok_or_else(|| Invalid.because("the pattern of `regex` does not match"))?;
+        let group = |found: Option<regex::Match<'_>>| {
+            found.map_or(Value::Null, |found| found.as_str().into())
+        };
+        let named: Map = regex
+            .capture_names()
+            .flatten()
+            .map(|name| (name.into(), group(captures.name(name))))
+            .collect();
         Ok(match captures.len() {
             1 => group(captures.get(0)),
             _ if named.is_empty() => Value::List(captures.iter().skip(1).map(group).collect()),
@@ -178,12 +268,19 @@ fn unambiguous(value: Value) -> Value {
     let doubtful = |text: &str| {
         ["y", "n", "yes", "no", "on", "off"].contains(&text.to_lowercase().as_str())
             || text.starts_with(|c: char| c.is_ascii_digit())
-                && text.chars().all(|c| c.is_ascii_digit() || "-_:TZ ".contains(c))
+                && text
+                    .chars()
+                    .all(|c| c.is_ascii_digit() || "-_:TZ ".contains(c))
     };
     match value {
         Value::String(text) if doubtful(&text) => Value::Failed(unsupported("yamldecode").into()),
         Value::List(items) => Value::List(items.into_iter().map(unambiguous).collect()),
-        Value::Map(entries) => Value::Map(entries.into_iter().map(|(key, value)| (key, unambiguous(value))).collect()),
+        Value::Map(entries) => Value::Map(
+            entries
+                .into_iter()
+                .map(|(key, value)| (key, unambiguous(value)))
+                .collect(),
+        ),
         value => value,
     }
 }

@@ -44,7 +44,11 @@ pub type Outcome<T> = Result<T, Problem>;
 
 impl Severity {
     pub fn because(self, cause: impl Into<String>) -> Problem {
-        Problem { severity: self, cause: cause.into(), place: None }
+        Problem {
+            severity: self,
+            cause: cause.into(),
+            place: None,
+        }
     }
 }
 
@@ -74,16 +78,35 @@ impl File {
         let text = without_empty_heredocs(text);
         let body = hcl_edit::parser::parse_body(&text).map_err(|error| {
             let problem = match error.message() {
-                cause if cause.contains("at most") => Severity::Fatal.because(format!("past a limit: {cause}")),
+                cause if cause.contains("at most") => {
+                    Severity::Fatal.because(format!("past a limit: {cause}"))
+                }
                 cause => Severity::Unsupported.because(cause),
             };
-            Problem { place: Some(format!("{label}:{}", error.location().line())), ..problem }
+            Problem {
+                place: Some(format!("{label}:{}", error.location().line())),
+                ..problem
+            }
         })?;
-        Ok(Self { path: path.to_owned(), label, text, body })
+        Ok(Self {
+            path: path.to_owned(),
+            label,
+            text,
+            body,
+        })
     }
 
     fn place(&self, offset: usize) -> String {
-        format!("{}:{}", self.label, self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1)
+        format!(
+            "{}:{}",
+            self.label,
+            self.text
+                .bytes()
+                .take(offset)
+                .filter(|byte| *byte == b'\n')
+                .count()
+                + 1
+        )
     }
 }
 
@@ -112,11 +135,19 @@ pub struct Loader {
 impl Loader {
     pub fn new(root: &Path, git_top: Option<&Path>) -> Self {
         let git_top = git_top.map(Path::to_owned);
-        Self { root: root.to_owned(), git_top, files: Memo::default(), patterns: Memo::default() }
+        Self {
+            root: root.to_owned(),
+            git_top,
+            files: Memo::default(),
+            patterns: Memo::default(),
+        }
     }
 
     fn label(&self, path: &Path) -> String {
-        path.strip_prefix(&self.root).unwrap_or(path).display().to_string()
+        path.strip_prefix(&self.root)
+            .unwrap_or(path)
+            .display()
+            .to_string()
     }
 
     fn text(&self, path: &Path) -> Outcome<String> {
@@ -125,6 +156,8 @@ impl Loader {
     }
 
     fn load(&self, path: &Path) -> Outcome<Arc<File>> {
-        self.files.get(path.to_owned(), || File::parse(path, self.label(path), &self.text(path)?).map(Arc::new))
+        self.files.get(path.to_owned(), || {
+            File::parse(path, self.label(path), &self.text(path)?).map(Arc::new)
+        })
     }
 }

@@ -14,7 +14,10 @@ pub struct BackendBlock {
 }
 
 pub fn is_module_file(name: &str) -> bool {
-    !name.starts_with('.') && [".tf", ".tofu", ".tf.json", ".tofu.json"].iter().any(|suffix| name.ends_with(suffix))
+    !name.starts_with('.')
+        && [".tf", ".tofu", ".tf.json", ".tofu.json"]
+            .iter()
+            .any(|suffix| name.ends_with(suffix))
 }
 
 /// The backend that one file declares. Most files do not mention one, and are not parsed.
@@ -23,35 +26,66 @@ pub fn backend_in(loader: &Loader, path: &Path, text: &str) -> Outcome<Option<Ba
         return Ok(None);
     }
     if fs::name(path).ends_with(".json") {
-        let invalid = |_| Severity::Fatal.because(format!("{} is not valid JSON", loader.label(path)));
+        let invalid =
+            |_| Severity::Fatal.because(format!("{} is not valid JSON", loader.label(path)));
         return Ok(json_backend(&serde_json::from_str(text).map_err(invalid)?));
     }
     let file = Arc::new(File::parse(path, loader.label(path), text)?);
-    let mut settings = file.body.get_blocks("terraform").flat_map(|terraform| terraform.body.blocks());
-    let Some(block) = settings.find(|block| block.has_ident("backend") || block.has_ident("cloud")) else {
+    let mut settings = file
+        .body
+        .get_blocks("terraform")
+        .flat_map(|terraform| terraform.body.blocks());
+    let Some(block) = settings.find(|block| block.has_ident("backend") || block.has_ident("cloud"))
+    else {
         return Ok(None);
     };
     let evaluator = Evaluator::new(loader);
-    let config = evaluator.attributes(evaluator.enter(file.clone(), fs::parent(path), Role::Read).at(), &block.body)?;
-    Ok(Some(BackendBlock { kind: block.labels.first().map_or("cloud", |label| label.as_str()).into(), config }))
+    let config = evaluator.attributes(
+        evaluator
+            .enter(file.clone(), fs::parent(path), Role::Read)
+            .at(),
+        &block.body,
+    )?;
+    Ok(Some(BackendBlock {
+        kind: block
+            .labels
+            .first()
+            .map_or("cloud", |label| label.as_str())
+            .into(),
+        config,
+    }))
 }
 
 fn json_backend(root: &serde_json::Value) -> Option<BackendBlock> {
     // In JSON a block is an object, or a list of them.
     fn blocks(value: &serde_json::Value) -> &[serde_json::Value] {
-        value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+        value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice)
     }
-    let mut backends = blocks(&root["terraform"]).iter().flat_map(|terraform| blocks(&terraform["backend"]));
+    let mut backends = blocks(&root["terraform"])
+        .iter()
+        .flat_map(|terraform| blocks(&terraform["backend"]));
     let (kind, config) = backends.find_map(|backend| backend.as_object()?.iter().next())?;
-    Some(BackendBlock { kind: kind.clone(), config: Value::from(blocks(config).first()?.clone()).map().ok()?.clone() })
+    Some(BackendBlock {
+        kind: kind.clone(),
+        config: Value::from(blocks(config).first()?.clone())
+            .map()
+            .ok()?
+            .clone(),
+    })
 }
 
 impl Loader {
     /// The local folders that a file's `module` blocks name.
     pub fn module_sources(&self, path: &Path) -> Vec<PathBuf> {
-        let Ok(file) = self.load(path) else { return Vec::new() };
-        let sources =
-            file.body.get_blocks("module").filter_map(|module| module.body.get_attribute("source")?.value.as_str());
+        let Ok(file) = self.load(path) else {
+            return Vec::new();
+        };
+        let sources = file
+            .body
+            .get_blocks("module")
+            .filter_map(|module| module.body.get_attribute("source")?.value.as_str());
         sources
             .filter(|source| source.starts_with('.'))
             .map(|source| fs::clean(&fs::parent(path).join(source)))

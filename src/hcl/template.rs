@@ -10,7 +10,12 @@ type Edges = (bool, bool);
 
 impl Evaluator<'_> {
     /// In a heredoc or a file, `by_line`, a marker strips within one line.
-    pub(super) fn template(&self, at: At<'_>, template: &Template, by_line: bool) -> Outcome<Value> {
+    pub(super) fn template(
+        &self,
+        at: At<'_>,
+        template: &Template,
+        by_line: bool,
+    ) -> Outcome<Value> {
         if let Some(Element::Interpolation(only)) = template.as_single_element() {
             return self.eval(at, &only.expr);
         }
@@ -19,45 +24,82 @@ impl Evaluator<'_> {
         Ok(Value::String(text))
     }
 
-    fn render(&self, at: At<'_>, template: &Template, edges: Edges, by_line: bool, out: &mut String) -> Outcome<()> {
+    fn render(
+        &self,
+        at: At<'_>,
+        template: &Template,
+        edges: Edges,
+        by_line: bool,
+        out: &mut String,
+    ) -> Outcome<()> {
         for (index, element) in template.iter().enumerate() {
             match element {
                 Element::Literal(literal) => {
-                    let start = index.checked_sub(1).and_then(|i| template.get(i)).map_or(edges.0, |e| markers(e).1);
-                    let end = template.get(index + 1).map_or(edges.1, |next| markers(next).0);
+                    let start = index
+                        .checked_sub(1)
+                        .and_then(|i| template.get(i))
+                        .map_or(edges.0, |e| markers(e).1);
+                    let end = template
+                        .get(index + 1)
+                        .map_or(edges.1, |next| markers(next).0);
                     self.spend(literal.len())?;
                     out.push_str(strip(literal, (start, end), by_line));
                 }
-                Element::Interpolation(interpolation) => out.push_str(&self.eval(at, &interpolation.expr)?.string()?),
+                Element::Interpolation(interpolation) => {
+                    out.push_str(&self.eval(at, &interpolation.expr)?.string()?)
+                }
                 Element::Directive(directive) => self.directive(at, directive, by_line, out)?,
             }
         }
         Ok(())
     }
 
-    fn directive(&self, at: At<'_>, directive: &Directive, by_line: bool, out: &mut String) -> Outcome<()> {
+    fn directive(
+        &self,
+        at: At<'_>,
+        directive: &Directive,
+        by_line: bool,
+        out: &mut String,
+    ) -> Outcome<()> {
         match directive {
             Directive::If(choice) => {
-                let (then, otherwise, end) = (&choice.if_expr, choice.else_expr.as_ref(), choice.endif_expr.strip);
-                let (body, opening, closing) = match (self.eval(at, &then.cond_expr)?.bool()?, otherwise) {
-                    (true, _) => (&then.template, then.strip, otherwise.map_or(end, |otherwise| otherwise.strip)),
-                    (false, Some(otherwise)) => (&otherwise.template, otherwise.strip, end),
-                    (false, None) => return Ok(()),
-                };
-                self.render(at, body, (opening.strip_end(), closing.strip_start()), by_line, out)
+                let (then, otherwise, end) = (
+                    &choice.if_expr,
+                    choice.else_expr.as_ref(),
+                    choice.endif_expr.strip,
+                );
+                let (body, opening, closing) =
+                    match (self.eval(at, &then.cond_expr)?.bool()?, otherwise) {
+                        (true, _) => (
+                            &then.template,
+                            then.strip,
+                            otherwise.map_or(end, |otherwise| otherwise.strip),
+                        ),
+                        (false, Some(otherwise)) => (&otherwise.template, otherwise.strip, end),
+                        (false, None) => return Ok(()),
+                    };
+                self.render(
+                    at,
+                    body,
+                    (opening.strip_end(), closing.strip_start()),
+                    by_line,
+                    out,
+                )
             }
             Directive::For(repeat) => {
                 let (spec, end) = (&repeat.for_expr, repeat.endfor_expr.strip);
                 let key = spec.key_var.as_ref().map(|name| name.as_str());
-                self.turns(at, key, &spec.value_var, &spec.collection_expr)?.iter().try_for_each(|variables| {
-                    self.render(
-                        at.with(variables),
-                        &spec.template,
-                        (spec.strip.strip_end(), end.strip_start()),
-                        by_line,
-                        out,
-                    )
-                })
+                self.turns(at, key, &spec.value_var, &spec.collection_expr)?
+                    .iter()
+                    .try_for_each(|variables| {
+                        self.render(
+                            at.with(variables),
+                            &spec.template,
+                            (spec.strip.strip_end(), end.strip_start()),
+                            by_line,
+                            out,
+                        )
+                    })
             }
         }
     }
@@ -78,11 +120,17 @@ fn markers(element: &Element) -> Edges {
 
 fn strip(mut text: &str, (start, end): Edges, by_line: bool) -> &str {
     if start {
-        let reach = text.split_inclusive(|c| by_line && c == '\n').next().unwrap_or_default();
+        let reach = text
+            .split_inclusive(|c| by_line && c == '\n')
+            .next()
+            .unwrap_or_default();
         text = &text[reach.len() - reach.trim_start().len()..];
     }
     if end {
-        let reach = text.split_inclusive(|c| by_line && c == '\n').next_back().unwrap_or_default();
+        let reach = text
+            .split_inclusive(|c| by_line && c == '\n')
+            .next_back()
+            .unwrap_or_default();
         text = &text[..text.len() - (reach.len() - reach.trim_end().len())];
     }
     text

@@ -22,9 +22,16 @@ struct Include {
 }
 
 impl Loader {
-    fn evaluate<T>(&self, config: &Path, work: impl FnOnce(&Evaluator<'_>, Rc<Scope>) -> Outcome<T>) -> Outcome<T> {
+    fn evaluate<T>(
+        &self,
+        config: &Path,
+        work: impl FnOnce(&Evaluator<'_>, Rc<Scope>) -> Outcome<T>,
+    ) -> Outcome<T> {
         let evaluator = Evaluator::new(self);
-        work(&evaluator, evaluator.enter(self.load(config)?, fs::parent(config), Role::Stack))
+        work(
+            &evaluator,
+            evaluator.enter(self.load(config)?, fs::parent(config), Role::Stack),
+        )
     }
 
     /// A stack's configuration in the shape of `terragrunt render --json`, as far as it places the state.
@@ -35,7 +42,11 @@ impl Loader {
     /// The files that a configuration includes.
     pub fn includes(&self, config: &Path) -> Outcome<Vec<PathBuf>> {
         self.evaluate(config, |evaluator, scope| {
-            Ok(evaluator.includes(&scope)?.iter().map(|include| include.scope.file.path.clone()).collect())
+            Ok(evaluator
+                .includes(&scope)?
+                .iter()
+                .map(|include| include.scope.file.path.clone())
+                .collect())
         })
     }
 
@@ -45,12 +56,19 @@ impl Loader {
 }
 
 fn label(block: &Block) -> String {
-    block.labels.first().map(|label| label.as_str().into()).unwrap_or_default()
+    block
+        .labels
+        .first()
+        .map(|label| label.as_str().into())
+        .unwrap_or_default()
 }
 
 /// The object under `key`, which is made if need be.
 fn section<'a>(config: &'a mut Map, key: &str) -> Outcome<&'a mut Map> {
-    match config.entry(key.into()).or_insert_with(|| Value::Map(Map::new())) {
+    match config
+        .entry(key.into())
+        .or_insert_with(|| Value::Map(Map::new()))
+    {
         Value::Map(entries) => Ok(entries),
         _ => Err(Unsupported.because(format!("`{key}` is not an object"))),
     }
@@ -60,16 +78,29 @@ impl Evaluator<'_> {
     fn includes(&self, scope: &Scope) -> Outcome<Vec<Include>> {
         let include = |block: &Block| {
             if scope.role == Role::Included {
-                return Err(Unsupported.because(format!("{} is included, and has an include itself", scope.file.label)));
+                return Err(Unsupported.because(format!(
+                    "{} is included, and has an include itself",
+                    scope.file.label
+                )));
             }
             let settings = Value::Map(self.attributes(scope.at(), &block.body)?);
-            let path = fs::clean(&scope.dir.join(settings.get_string("path")?.unwrap_or_default()));
+            let path = fs::clean(
+                &scope
+                    .dir
+                    .join(settings.get_string("path")?.unwrap_or_default()),
+            );
             let file = self.loader.load(&path).map_err(|problem| super::Problem {
-                place: problem.place.or_else(|| block.span().map(|span| scope.file.place(span.start))),
+                place: problem
+                    .place
+                    .or_else(|| block.span().map(|span| scope.file.place(span.start))),
                 ..problem
             })?;
             let merged = settings.get_string("merge_strategy")?.as_deref() != Some("no_merge");
-            Ok(Include { label: label(block), scope: self.enter(file, &scope.dir, Role::Included), merged })
+            Ok(Include {
+                label: label(block),
+                scope: self.enter(file, &scope.dir, Role::Included),
+                merged,
+            })
         };
         scope.file.body.get_blocks("include").map(include).collect()
     }
@@ -78,9 +109,11 @@ impl Evaluator<'_> {
         Ok(match &self.includes(scope)?[..] {
             [] => return Err(Unsupported.because("this file has no `include`")),
             [only] if only.label.is_empty() => Value::Config(only.scope.id),
-            all => {
-                Value::Map(all.iter().map(|include| (include.label.clone(), Value::Config(include.scope.id))).collect())
-            }
+            all => Value::Map(
+                all.iter()
+                    .map(|include| (include.label.clone(), Value::Config(include.scope.id)))
+                    .collect(),
+            ),
         })
     }
 
@@ -91,14 +124,22 @@ impl Evaluator<'_> {
             ("inputs" | "remote_state", Some(attribute), _) if !body.has_blocks("include") => {
                 self.eval(scope.at(), &attribute.value)
             }
-            ("remote_state", _, Some(block)) => self.attributes(scope.at(), &block.body).map(Value::Map),
-            _ => Err(Unsupported.because(format!("tgstate does not evaluate `{name}` of another configuration"))),
+            ("remote_state", _, Some(block)) => {
+                self.attributes(scope.at(), &block.body).map(Value::Map)
+            }
+            _ => Err(Unsupported.because(format!(
+                "tgstate does not evaluate `{name}` of another configuration"
+            ))),
         }
     }
 
     /// Later includes override earlier ones, and the stack overrides them all.
     fn merged(&self, stack: Rc<Scope>) -> Outcome<Value> {
-        let parents = self.includes(&stack)?.into_iter().filter(|include| include.merged).map(|include| include.scope);
+        let parents = self
+            .includes(&stack)?
+            .into_iter()
+            .filter(|include| include.merged)
+            .map(|include| include.scope);
         let mut config = Map::new();
         for scope in parents.chain([stack]) {
             let (at, body) = (scope.at(), &scope.file.body);
@@ -108,9 +149,8 @@ impl Evaluator<'_> {
                     key @ ("remote_state" | "download_dir") => {
                         drop(config.insert(key.into(), self.element(at, &attribute.value)?))
                     }
-                    "generate" => {
-                        section(&mut config, "generate")?.extend(self.eval(at, &attribute.value)?.map()?.clone())
-                    }
+                    "generate" => section(&mut config, "generate")?
+                        .extend(self.eval(at, &attribute.value)?.map()?.clone()),
                     _ => {}
                 }
             }
@@ -118,25 +158,44 @@ impl Evaluator<'_> {
                 match block.ident.as_str() {
                     "remote_state" => {
                         let mut settings = self.attributes(at, &block.body)?;
-                        settings
-                            .extend(block.body.has_blocks("generate").then(|| ("generate".into(), Value::Bool(true))));
+                        settings.extend(
+                            block
+                                .body
+                                .has_blocks("generate")
+                                .then(|| ("generate".into(), Value::Bool(true))),
+                        );
                         config.insert("remote_state".into(), Value::Map(settings));
                     }
-                    "generate" => {
-                        drop(section(&mut config, "generate")?.insert(label(block), self.generated(&scope, block)?))
-                    }
+                    "generate" => drop(
+                        section(&mut config, "generate")?
+                            .insert(label(block), self.generated(&scope, block)?),
+                    ),
                     "dependency" => {
-                        let dependency = section(section(&mut config, "dependency")?, &label(block))?;
-                        for attribute in block.body.attributes().filter(|attribute| !attribute.key.starts_with("mock_"))
+                        let dependency =
+                            section(section(&mut config, "dependency")?, &label(block))?;
+                        for attribute in block
+                            .body
+                            .attributes()
+                            .filter(|attribute| !attribute.key.starts_with("mock_"))
                         {
-                            dependency.insert(attribute.key.to_string(), self.element(at, &attribute.value)?);
+                            dependency.insert(
+                                attribute.key.to_string(),
+                                self.element(at, &attribute.value)?,
+                            );
                         }
                     }
                     "dependencies" => {
-                        let paths = self.attributes(at, &block.body)?.remove("paths").unwrap_or(Value::Null);
+                        let paths = self
+                            .attributes(at, &block.body)?
+                            .remove("paths")
+                            .unwrap_or(Value::Null);
                         let all = section(&mut config, "dependencies")?;
                         let both = |earlier: Value| {
-                            Value::deferred(earlier.list().and_then(|a| Ok(Value::List([a, paths.list()?].concat()))))
+                            Value::deferred(
+                                earlier
+                                    .list()
+                                    .and_then(|a| Ok(Value::List([a, paths.list()?].concat()))),
+                            )
                         };
                         let merged = all.remove("paths").map(both);
                         all.insert("paths".into(), merged.unwrap_or(paths));
@@ -159,11 +218,16 @@ impl Evaluator<'_> {
     /// A `generate` block. Provider files often need secrets, and are passed over when they plainly hold no backend.
     fn generated(&self, scope: &Scope, block: &Block) -> Outcome<Value> {
         let mut settings = self.attributes(scope.at(), &block.body)?;
-        if let (Some(Value::Failed(_)), Some(contents)) =
-            (settings.get("contents"), block.body.get_attribute("contents"))
-            && matches!(contents.value, Expression::HeredocTemplate(_) | Expression::StringTemplate(_))
-            && let text = scope.source(contents)
-            && ["provider", "variable", "locals", "required_"].iter().any(|word| text.contains(word))
+        if let (Some(Value::Failed(_)), Some(contents)) = (
+            settings.get("contents"),
+            block.body.get_attribute("contents"),
+        ) && matches!(
+            contents.value,
+            Expression::HeredocTemplate(_) | Expression::StringTemplate(_)
+        ) && let text = scope.source(contents)
+            && ["provider", "variable", "locals", "required_"]
+                .iter()
+                .any(|word| text.contains(word))
             && !text.contains("backend")
         {
             settings.remove("contents");
@@ -171,10 +235,18 @@ impl Evaluator<'_> {
         Ok(Value::Map(settings))
     }
 
-    pub(super) fn terragrunt_function(&self, scope: &Scope, name: &str, args: &[Value]) -> Outcome<Value> {
+    pub(super) fn terragrunt_function(
+        &self,
+        scope: &Scope,
+        name: &str,
+        args: &[Value],
+    ) -> Outcome<Value> {
         let dir = scope.dir.as_path();
         let top = || {
-            self.loader.git_top.as_deref().ok_or_else(|| Invalid.because(format!("`{name}` needs a git repository")))
+            self.loader
+                .git_top
+                .as_deref()
+                .ok_or_else(|| Invalid.because(format!("`{name}` needs a git repository")))
         };
         Ok(match (name, args) {
             ("get_terragrunt_dir", []) => dir.into(),
@@ -182,20 +254,41 @@ impl Evaluator<'_> {
             ("get_repo_root", []) => top()?.into(),
             ("get_path_from_repo_root", []) => Value::String(fs::relative(top()?, dir)),
             ("get_path_to_repo_root", []) => Value::String(fs::relative(dir, top()?)),
-            ("get_parent_terragrunt_dir", _) => self.parent_dir(scope, name, args)?.as_path().into(),
-            ("path_relative_to_include", _) => Value::String(fs::relative(&self.parent_dir(scope, name, args)?, dir)),
-            ("path_relative_from_include", _) => Value::String(fs::relative(dir, &self.parent_dir(scope, name, args)?)),
-            ("get_env", [variable, default @ ..]) => match (env::raw(&variable.string()?), default.first()) {
-                (Some(value), _) => value.into(),
-                (None, Some(default)) => Value::String(default.string()?),
-                (None, None) => return Err(Invalid.because(format!("the variable {} is not set", variable.string()?))),
-            },
+            ("get_parent_terragrunt_dir", _) => {
+                self.parent_dir(scope, name, args)?.as_path().into()
+            }
+            ("path_relative_to_include", _) => {
+                Value::String(fs::relative(&self.parent_dir(scope, name, args)?, dir))
+            }
+            ("path_relative_from_include", _) => {
+                Value::String(fs::relative(dir, &self.parent_dir(scope, name, args)?))
+            }
+            ("get_env", [variable, default @ ..]) => {
+                match (env::raw(&variable.string()?), default.first()) {
+                    (Some(value), _) => value.into(),
+                    (None, Some(default)) => Value::String(default.string()?),
+                    (None, None) => {
+                        return Err(Invalid
+                            .because(format!("the variable {} is not set", variable.string()?)));
+                    }
+                }
+            }
             ("find_in_parent_folders", _) => {
-                let wanted = args.first().map_or(Ok(CONFIG_NAMES[0].into()), Value::string)?;
-                match (dir.ancestors().skip(1).map(|dir| dir.join(&wanted)).find(|path| path.exists()), args.get(1)) {
+                let wanted = args
+                    .first()
+                    .map_or(Ok(CONFIG_NAMES[0].into()), Value::string)?;
+                match (
+                    dir.ancestors()
+                        .skip(1)
+                        .map(|dir| dir.join(&wanted))
+                        .find(|path| path.exists()),
+                    args.get(1),
+                ) {
                     (Some(found), _) => fs::clean(&found).as_path().into(),
                     (None, Some(fallback)) => Value::String(fallback.string()?),
-                    (None, None) => return Err(Invalid.because(format!("no parent folder has a {wanted}"))),
+                    (None, None) => {
+                        return Err(Invalid.because(format!("no parent folder has a {wanted}")));
+                    }
                 }
             }
             ("read_terragrunt_config", [path, default @ ..]) => {
@@ -205,7 +298,10 @@ impl Evaluator<'_> {
                 }
                 match default.first() {
                     Some(default) if !path.exists() => default.clone(),
-                    _ => Value::Config(self.enter(self.loader.load(&path)?, fs::parent(&path), Role::Read).id),
+                    _ => Value::Config(
+                        self.enter(self.loader.load(&path)?, fs::parent(&path), Role::Read)
+                            .id,
+                    ),
                 }
             }
             _ => return Err(unsupported(name)),
@@ -225,12 +321,16 @@ impl Evaluator<'_> {
             (all, [Value::String(label)]) => all.iter().find(|include| include.label == *label),
             _ => None,
         };
-        chosen.map(|include| fs::parent(&include.scope.file.path).to_owned()).ok_or_else(|| unsupported(name))
+        chosen
+            .map(|include| fs::parent(&include.scope.file.path).to_owned())
+            .ok_or_else(|| unsupported(name))
     }
 }
 
 impl Scope {
     fn source(&self, item: &impl Span) -> &str {
-        item.span().and_then(|span| self.file.text.get(span)).unwrap_or_default()
+        item.span()
+            .and_then(|span| self.file.text.get(span))
+            .unwrap_or_default()
     }
 }

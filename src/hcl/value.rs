@@ -37,7 +37,11 @@ impl Value {
     }
 
     pub(super) fn raise(self) -> Outcome<Self> {
-        if let Self::Failed(problem) = self { Err(*problem) } else { Ok(self) }
+        if let Self::Failed(problem) = self {
+            Err(*problem)
+        } else {
+            Ok(self)
+        }
     }
 
     pub fn string(&self) -> Outcome<String> {
@@ -67,20 +71,36 @@ impl Value {
 
     pub(super) fn integer(&self) -> Outcome<i64> {
         let number = self.number()?;
-        if number.fract() == 0.0 && number.abs() < EXACT { Ok(number as i64) } else { Err(self.not("a whole number")) }
+        if number.fract() == 0.0 && number.abs() < EXACT {
+            Ok(number as i64)
+        } else {
+            Err(self.not("a whole number"))
+        }
     }
 
     pub fn list(&self) -> Outcome<&[Self]> {
-        if let Self::List(items) = self { Ok(items) } else { Err(self.not("a list")) }
+        if let Self::List(items) = self {
+            Ok(items)
+        } else {
+            Err(self.not("a list"))
+        }
     }
 
     pub fn map(&self) -> Outcome<&Map> {
-        if let Self::Map(entries) = self { Ok(entries) } else { Err(self.not("an object")) }
+        if let Self::Map(entries) = self {
+            Ok(entries)
+        } else {
+            Err(self.not("an object"))
+        }
     }
 
     /// An attribute that is set and not null. Null has none.
     pub fn get(&self, key: &str) -> Outcome<Option<&Self>> {
-        match if *self == Self::Null { None } else { self.map()?.get(key) } {
+        match if *self == Self::Null {
+            None
+        } else {
+            self.map()?.get(key)
+        } {
             None | Some(Self::Null) => Ok(None),
             Some(failed @ Self::Failed(_)) => Err(failed.not("")),
             value => Ok(value),
@@ -97,7 +117,13 @@ impl Value {
 
     /// The values of the object under `key`, if there is one.
     pub fn each(&self, key: &str) -> Outcome<Vec<&Self>> {
-        Ok(self.get(key)?.map(Self::map).transpose()?.into_iter().flat_map(Map::values).collect())
+        Ok(self
+            .get(key)?
+            .map(Self::map)
+            .transpose()?
+            .into_iter()
+            .flat_map(Map::values)
+            .collect())
     }
 
     /// Roughly the bytes that a copy takes.
@@ -105,7 +131,10 @@ impl Value {
         32 + match self {
             Self::String(text) => text.len(),
             Self::List(items) => items.iter().map(Self::weight).sum(),
-            Self::Map(entries) => entries.iter().map(|(key, value)| key.len() + value.weight()).sum(),
+            Self::Map(entries) => entries
+                .iter()
+                .map(|(key, value)| key.len() + value.weight())
+                .sum(),
             _ => 0,
         }
     }
@@ -120,7 +149,12 @@ impl From<serde_json::Value> for Value {
             Json::Number(number) => Self::Number(number.as_f64().unwrap_or(f64::NAN)),
             Json::String(text) => Self::String(text),
             Json::Array(items) => Self::List(items.into_iter().map(Self::from).collect()),
-            Json::Object(entries) => Self::Map(entries.into_iter().map(|(key, value)| (key, value.into())).collect()),
+            Json::Object(entries) => Self::Map(
+                entries
+                    .into_iter()
+                    .map(|(key, value)| (key, value.into()))
+                    .collect(),
+            ),
         }
     }
 }

@@ -18,7 +18,10 @@ pub fn members(text: &str) -> Result<Vec<(Cow<'_, str>, &str)>, Syntax> {
     let mut reader = Reader::new(text);
     let mut members = Vec::new();
     if reader.expect()?.kind == Kind::BeginObject {
-        while let key @ Token { kind: Kind::Key, .. } = reader.expect()? {
+        while let key @ Token {
+            kind: Kind::Key, ..
+        } = reader.expect()?
+        {
             let first = reader.expect()?;
             members.push((unescape(key.raw), reader.rest_of(first)?));
         }
@@ -34,7 +37,10 @@ pub fn items(text: &str) -> Result<Vec<&str>, Syntax> {
     if reader.expect()?.kind == Kind::BeginArray {
         loop {
             match reader.expect()? {
-                Token { kind: Kind::EndArray, .. } => break,
+                Token {
+                    kind: Kind::EndArray,
+                    ..
+                } => break,
                 first => items.push(reader.rest_of(first)?),
             }
         }
@@ -44,11 +50,16 @@ pub fn items(text: &str) -> Result<Vec<&str>, Syntax> {
 
 /// Looks a key up as the engines do: the last of duplicates wins.
 pub fn get<'a>(members: &[(Cow<'_, str>, &'a str)], key: &str) -> Option<&'a str> {
-    members.iter().rfind(|(name, _)| name == key).map(|(_, value)| *value)
+    members
+        .iter()
+        .rfind(|(name, _)| name == key)
+        .map(|(_, value)| *value)
 }
 
 pub fn get_string<'a>(members: &[(Cow<'_, str>, &'a str)], key: &str) -> Option<Cow<'a, str>> {
-    get(members, key).filter(|value| value.starts_with('"')).map(unescape)
+    get(members, key)
+        .filter(|value| value.starts_with('"'))
+        .map(unescape)
 }
 
 /// Where a slice of `text` starts in it.
@@ -67,11 +78,15 @@ pub fn equal(a: &str, b: &str, as_f64: bool) -> bool {
             _ => false,
         },
         (Some(b'['), Some(b'[')) => match (items(a), items(b)) {
-            (Ok(a), Ok(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| equal(a, b, as_f64)),
+            (Ok(a), Ok(b)) => {
+                a.len() == b.len() && a.iter().zip(b).all(|(a, b)| equal(a, b, as_f64))
+            }
             _ => false,
         },
         (Some(b'"'), Some(b'"')) => unescape(a) == unescape(b),
-        (Some(b'-' | b'0'..=b'9'), Some(b'-' | b'0'..=b'9')) => as_f64 && a.parse::<f64>() == b.parse::<f64>(),
+        (Some(b'-' | b'0'..=b'9'), Some(b'-' | b'0'..=b'9')) => {
+            as_f64 && a.parse::<f64>() == b.parse::<f64>()
+        }
         _ => false,
     }
 }
@@ -83,5 +98,8 @@ pub fn equal_members<'a>(
 ) -> bool {
     a.sort_by(|x, y| x.0.cmp(&y.0));
     b.sort_by(|x, y| x.0.cmp(&y.0));
-    a.len() == b.len() && a.iter().zip(&b).all(|(a, b)| a.0 == b.0 && equal(a.1, b.1, as_f64))
+    a.len() == b.len()
+        && a.iter()
+            .zip(&b)
+            .all(|(a, b)| a.0 == b.0 && equal(a.1, b.1, as_f64))
 }

@@ -44,7 +44,9 @@ impl From<Syntax> for Error {
     fn from(syntax: Syntax) -> Self {
         match syntax {
             Syntax::CutShort => error!("the JSON is cut short (truncated)"),
-            Syntax::TooDeep => error!("the JSON's nesting is deeper than the limit of {DEPTH_LIMIT} levels"),
+            Syntax::TooDeep => {
+                error!("the JSON's nesting is deeper than the limit of {DEPTH_LIMIT} levels")
+            }
             Syntax::Unexpected(at) => error!("not valid JSON at byte {at}"),
         }
         .corrupt()
@@ -69,7 +71,13 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0, next: Next::Value, depth: 0, in_object: [false; DEPTH_LIMIT + 1] }
+        Self {
+            text,
+            at: 0,
+            next: Next::Value,
+            depth: 0,
+            in_object: [false; DEPTH_LIMIT + 1],
+        }
     }
 
     /// How many objects and arrays are open.
@@ -84,7 +92,9 @@ impl<'a> Reader<'a> {
         let in_object = self.in_object[self.depth];
         match (self.next, byte) {
             (Next::Value, _) => {}
-            (Next::Separator, _) if self.depth == 0 => return byte.map_or(Ok(None), |_| Err(self.unexpected())),
+            (Next::Separator, _) if self.depth == 0 => {
+                return byte.map_or(Ok(None), |_| Err(self.unexpected()));
+            }
             (_, Some(b'}')) if in_object => return Ok(Some(self.close(Kind::EndObject))),
             (_, Some(b']')) if !in_object => return Ok(Some(self.close(Kind::EndArray))),
             (Next::FirstKey, _) => return self.key(byte).map(Some),
@@ -136,21 +146,31 @@ impl<'a> Reader<'a> {
             }
             self.at += 1;
             // Indentation is most of a laid-out file, so runs of it are skipped a word at a time.
-            while let Some(word) = word_at(bytes, self.at).filter(|word| matches!(*word as u8, b' ' | b'\t')) {
+            while let Some(word) =
+                word_at(bytes, self.at).filter(|word| matches!(*word as u8, b' ' | b'\t'))
+            {
                 self.at += (word ^ (ONES * (word & 0xff))).trailing_zeros() as usize / 8;
             }
         }
     }
 
     fn unexpected(&self) -> Syntax {
-        if self.at >= self.text.len() { Syntax::CutShort } else { Syntax::Unexpected(self.at) }
+        if self.at >= self.text.len() {
+            Syntax::CutShort
+        } else {
+            Syntax::Unexpected(self.at)
+        }
     }
 
     #[inline(always)]
     fn take(&mut self, kind: Kind, end: usize) -> Token<'a> {
         let raw = &self.text[self.at..end];
         self.at = end;
-        Token { kind, escaped: false, raw }
+        Token {
+            kind,
+            escaped: false,
+            raw,
+        }
     }
 
     #[inline(always)]
@@ -197,9 +217,20 @@ impl<'a> Reader<'a> {
         loop {
             end = find_special(bytes, end, false);
             end += match bytes[end..] {
-                [b'"', ..] => return Ok(Token { escaped, ..self.take(kind, end + 1) }),
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => 6,
+                [b'"', ..] => {
+                    return Ok(Token {
+                        escaped,
+                        ..self.take(kind, end + 1)
+                    });
+                }
+                [
+                    b'\\',
+                    b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
+                    ..,
+                ] => 2,
+                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => {
+                    6
+                }
                 ref rest if !rest.contains(&b'"') => return Err(Syntax::CutShort),
                 _ => return Err(Syntax::Unexpected(end)),
             };
@@ -220,19 +251,34 @@ impl<'a> Reader<'a> {
             self.eat(b"+-");
             self.digits()?;
         }
-        Ok(Token { kind: Kind::Number, escaped: false, raw: &self.text[start..self.at] })
+        Ok(Token {
+            kind: Kind::Number,
+            escaped: false,
+            raw: &self.text[start..self.at],
+        })
     }
 
     fn eat(&mut self, any: &[u8]) -> bool {
-        let found = self.text.as_bytes().get(self.at).is_some_and(|byte| any.contains(byte));
+        let found = self
+            .text
+            .as_bytes()
+            .get(self.at)
+            .is_some_and(|byte| any.contains(byte));
         self.at += usize::from(found);
         found
     }
 
     fn digits(&mut self) -> Result<(), Syntax> {
-        let count = self.text.as_bytes()[self.at..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let count = self.text.as_bytes()[self.at..]
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
         self.at += count;
-        if count == 0 { Err(self.unexpected()) } else { Ok(()) }
+        if count == 0 {
+            Err(self.unexpected())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -240,7 +286,10 @@ const ONES: u64 = u64::MAX / 255;
 
 #[inline(always)]
 fn word_at(bytes: &[u8], at: usize) -> Option<u64> {
-    bytes.get(at..)?.first_chunk().map(|chunk| u64::from_le_bytes(*chunk))
+    bytes
+        .get(at..)?
+        .first_chunk()
+        .map(|chunk| u64::from_le_bytes(*chunk))
 }
 
 /// The first quote, backslash or control byte from `at` on, else the length. With `html`, also `<`, `>`, `&` and the
@@ -251,7 +300,11 @@ pub(super) fn find_special(bytes: &[u8], mut at: usize, html: bool) -> usize {
     let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word;
     let is = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
     let specials = |word: u64| {
-        let markup = if html { is(word | (ONES * 2), b'>') | is(word, b'&') | is(word, 0xe2) } else { 0 };
+        let markup = if html {
+            is(word | (ONES * 2), b'>') | is(word, b'&') | is(word, 0xe2)
+        } else {
+            0
+        };
         (below(word, 0x20) | is(word, b'"') | is(word, b'\\') | markup) & (ONES * 0x80)
     };
     while let Some(word) = word_at(bytes, at) {
@@ -261,6 +314,9 @@ pub(super) fn find_special(bytes: &[u8], mut at: usize, html: bool) -> usize {
         }
     }
     // The zeros that pad the last word are special, which stops the search at the length.
-    let last = bytes[at..].iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+    let last = bytes[at..]
+        .iter()
+        .rev()
+        .fold(0, |word, byte| word << 8 | u64::from(*byte));
     at + specials(last).trailing_zeros() as usize / 8
 }

@@ -29,10 +29,12 @@ pub fn unescape_into(value: &mut String, mut rest: &str) {
             Some(b'r') => ('\r', 2),
             Some(b'b') => ('\u{8}', 2),
             Some(b'f') => ('\u{c}', 2),
-            Some(b'u') => match char::decode_utf16(unit(rest).into_iter().chain(unit(&rest[6..]))).next() {
-                Some(Ok(character)) => (character, 6 * character.len_utf16()),
-                _ => (char::REPLACEMENT_CHARACTER, 6),
-            },
+            Some(b'u') => {
+                match char::decode_utf16(unit(rest).into_iter().chain(unit(&rest[6..]))).next() {
+                    Some(Ok(character)) => (character, 6 * character.len_utf16()),
+                    _ => (char::REPLACEMENT_CHARACTER, 6),
+                }
+            }
             Some(other) => (char::from(*other), 2),
         };
         value.push(character);
@@ -45,7 +47,11 @@ pub fn escape(out: &mut Vec<u8>, value: &[u8], html: bool) {
     out.push(b'"');
     let mut from = 0;
     loop {
-        let at = if html { find_special(value, from, true) } else { find_special(value, from, false) };
+        let at = if html {
+            find_special(value, from, true)
+        } else {
+            find_special(value, from, false)
+        };
         out.extend_from_slice(&value[from..at]);
         from = at + 1;
         match value[at..] {
@@ -73,7 +79,15 @@ pub fn escape(out: &mut Vec<u8>, value: &[u8], html: bool) {
 pub fn rounded(number: &str) -> Option<Cow<'_, str>> {
     match number.as_bytes() {
         [b'0'] => Some(number.into()),
-        digits @ [b'1'..=b'9', ..] if digits.len() < 16 && digits.iter().all(u8::is_ascii_digit) => Some(number.into()),
-        _ => number.parse::<f64>().ok().filter(|n| !n.is_nan()).map(|n| n.clamp(f64::MIN, f64::MAX).to_string().into()),
+        digits @ [b'1'..=b'9', ..]
+            if digits.len() < 16 && digits.iter().all(u8::is_ascii_digit) =>
+        {
+            Some(number.into())
+        }
+        _ => number
+            .parse::<f64>()
+            .ok()
+            .filter(|n| !n.is_nan())
+            .map(|n| n.clamp(f64::MIN, f64::MAX).to_string().into()),
     }
 }

@@ -16,18 +16,31 @@ pub struct Layout {
 
 impl Layout {
     pub fn indented(indent: &str) -> Self {
-        Self { indent: indent.into(), spaced: false, final_newline: true, escape_html: true }
+        Self {
+            indent: indent.into(),
+            spaced: false,
+            final_newline: true,
+            escape_html: true,
+        }
     }
 
     pub fn detect(text: &str) -> Self {
         let second_line = text.trim_start().strip_prefix("{\n").unwrap_or_default();
         let bytes = text.as_bytes();
         Self {
-            indent: second_line.chars().take_while(|c| matches!(c, ' ' | '\t')).take(8).collect(),
-            spaced: second_line.is_empty() && text.split_once(':').is_some_and(|(_, rest)| rest.starts_with(' ')),
+            indent: second_line
+                .chars()
+                .take_while(|c| matches!(c, ' ' | '\t'))
+                .take(8)
+                .collect(),
+            spaced: second_line.is_empty()
+                && text
+                    .split_once(':')
+                    .is_some_and(|(_, rest)| rest.starts_with(' ')),
             final_newline: text.ends_with('\n'),
             escape_html: memchr::memchr3(b'<', b'>', b'&', bytes).is_none()
-                && !memchr::memchr_iter(0xe2, bytes).any(|at| matches!(bytes[at + 1..], [0x80, 0xa8 | 0xa9, ..])),
+                && !memchr::memchr_iter(0xe2, bytes)
+                    .any(|at| matches!(bytes[at + 1..], [0x80, 0xa8 | 0xa9, ..])),
         }
     }
 }
@@ -43,8 +56,17 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(layout: &Layout, capacity: usize) -> Self {
-        let separator = if layout.indent.is_empty() { b",".to_vec() } else { b",\n".to_vec() };
-        Self { out: Vec::with_capacity(capacity), separator, layout: layout.clone(), previous: Kind::Key }
+        let separator = if layout.indent.is_empty() {
+            b",".to_vec()
+        } else {
+            b",\n".to_vec()
+        };
+        Self {
+            out: Vec::with_capacity(capacity),
+            separator,
+            layout: layout.clone(),
+            previous: Kind::Key,
+        }
     }
 
     /// Writes what comes before a token of this kind, and returns the buffer to append the token to.
@@ -52,18 +74,21 @@ impl Writer {
     pub fn begin(&mut self, kind: Kind) -> &mut Vec<u8> {
         let first = matches!(self.previous, Kind::BeginObject | Kind::BeginArray);
         if matches!(kind, Kind::EndObject | Kind::EndArray) {
-            self.separator.truncate(self.separator.len() - self.layout.indent.len());
+            self.separator
+                .truncate(self.separator.len() - self.layout.indent.len());
             if !first {
                 self.out.extend_from_slice(&self.separator[1..]);
             }
         } else if self.previous != Kind::Key {
-            self.out.extend_from_slice(&self.separator[usize::from(first)..]);
+            self.out
+                .extend_from_slice(&self.separator[usize::from(first)..]);
             if self.layout.spaced && !first {
                 self.out.push(b' ');
             }
         }
         if matches!(kind, Kind::BeginObject | Kind::BeginArray) {
-            self.separator.extend_from_slice(self.layout.indent.as_bytes());
+            self.separator
+                .extend_from_slice(self.layout.indent.as_bytes());
         }
         self.previous = kind;
         &mut self.out
@@ -101,7 +126,8 @@ impl Writer {
 pub fn reformat(text: &str, layout: &Layout) -> Result<String, Syntax> {
     let mut writer = Writer::new(layout, text.len());
     writer.value(text)?;
-    String::from_utf8(writer.finish()).map_err(|error| Syntax::Unexpected(error.utf8_error().valid_up_to()))
+    String::from_utf8(writer.finish())
+        .map_err(|error| Syntax::Unexpected(error.utf8_error().valid_up_to()))
 }
 
 /// Where a text departs from its layout: an offset and a length in the regular text, and what stands there instead.
@@ -117,7 +143,10 @@ impl Spacing {
             // What lies between the last token and the next, on each side.
             let [found, expected] = sides.each_mut().map(|(text, reader, end)| {
                 let token = reader.next().ok().flatten();
-                let (from, to) = (*end, token.map_or(text.len(), |token| super::offset(text, token.raw)));
+                let (from, to) = (
+                    *end,
+                    token.map_or(text.len(), |token| super::offset(text, token.raw)),
+                );
                 *end = to + token.map_or(0, |token| token.raw.len());
                 (from, &text[from..to], token.is_none())
             });

@@ -8,7 +8,9 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_t
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 
 use crate::env::Secret;
 use crate::error::{Context, Result, error};
@@ -36,15 +38,24 @@ impl Tls {
         let name = self.server_name.clone().map(ServerName::try_from);
         let verifier = Verifier {
             check: self.check,
-            given: self.roots.as_deref().map(|pem| certificates(pem, "the root certificate")).transpose()?,
+            given: self
+                .roots
+                .as_deref()
+                .map(|pem| certificates(pem, "the root certificate"))
+                .transpose()?,
             store: OnceLock::new(),
             name: name.transpose().context("the TLS server name")?,
             algorithms: provider.signature_verification_algorithms,
         };
-        let builder =
-            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().context("TLS")?;
-        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-        let Some((certificate, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .context("TLS")?;
+        let builder = builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        let Some((certificate, key)) = &self.identity else {
+            return Ok(builder.with_no_client_auth());
+        };
         let key = PrivateKeyDer::from_pem_slice(key.expose().as_bytes())
             .map_err(|_| error!("the client key is not an unencrypted PEM private key"))?;
         builder
@@ -74,8 +85,15 @@ type Verdict<T> = std::result::Result<T, rustls::Error>;
 
 impl Verifier {
     /// A signature under a certificate that nobody checks proves nothing, and old certificates cannot be parsed.
-    fn signature(&self, verify: impl FnOnce() -> Verdict<HandshakeSignatureValid>) -> Verdict<HandshakeSignatureValid> {
-        if self.check == Check::Nothing { Ok(HandshakeSignatureValid::assertion()) } else { verify() }
+    fn signature(
+        &self,
+        verify: impl FnOnce() -> Verdict<HandshakeSignatureValid>,
+    ) -> Verdict<HandshakeSignatureValid> {
+        if self.check == Check::Nothing {
+            Ok(HandshakeSignatureValid::assertion())
+        } else {
+            verify()
+        }
     }
 }
 
@@ -96,7 +114,13 @@ impl ServerCertVerifier for Verifier {
                 store.add_parsable_certificates(self.given.clone().unwrap_or_else(system));
                 store
             });
-            match verify_server_cert_signed_by_trust_anchor(&parsed, store, intermediates, now, self.algorithms.all) {
+            match verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                store,
+                intermediates,
+                now,
+                self.algorithms.all,
+            ) {
                 // A self-signed server certificate is usually marked as a CA. Given as the root, it is trusted.
                 Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
                     if self.given.iter().flatten().any(|root| root == leaf) => {}

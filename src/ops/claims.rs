@@ -24,10 +24,16 @@ impl Claims {
     /// Covers the job's stacks, and those of the others that can be evaluated without Terragrunt.
     pub fn of(job: &Job<'_>) -> Result<Self> {
         let repo = job.repo;
-        let others = if job.is_whole_repository() { Vec::new() } else { repo.finder.below(&repo.root, false)? };
-        let others = others
-            .iter()
-            .filter(|other| !job.stacks.iter().any(|stack| stack.path == other.path && stack.tier().is_some()));
+        let others = if job.is_whole_repository() {
+            Vec::new()
+        } else {
+            repo.finder.below(&repo.root, false)?
+        };
+        let others = others.iter().filter(|other| {
+            !job.stacks
+                .iter()
+                .any(|stack| stack.path == other.path && stack.tier().is_some())
+        });
         Ok(Self::among(repo, job.stacks.iter().chain(others)))
     }
 
@@ -35,11 +41,19 @@ impl Claims {
         let mut claims: HashMap<_, Vec<_>> = HashMap::new();
         for stack in stacks.filter(|stack| stack.tier().is_some()) {
             let (files, local) = (repo.files(stack), stack.tier() == Some(0));
-            let mut keys = vec![(path_key(&files.path), local), (path_key(&files.workspace_dir), local)];
+            let mut keys = vec![
+                (path_key(&files.path), local),
+                (path_key(&files.workspace_dir), local),
+            ];
             if let Backend::Pg(pg) = &stack.backend {
                 keys.push((table_key(repo, stack, table_of(pg)), true));
             }
-            keys.into_iter().for_each(|(key, home)| claims.entry(key).or_default().push((stack.path.clone(), home)));
+            keys.into_iter().for_each(|(key, home)| {
+                claims
+                    .entry(key)
+                    .or_default()
+                    .push((stack.path.clone(), home))
+            });
         }
         Self(claims)
     }
@@ -51,7 +65,11 @@ impl Claims {
             (_, path) if slot.workspace == DEFAULT_WORKSPACE => path_key(&path?),
             (_, path) => path_key(path?.ancestors().nth(2)?),
         };
-        self.0.get(&key)?.iter().filter(|(path, _)| *path != slot.stack.path).max_by_key(|(_, home)| *home)
+        self.0
+            .get(&key)?
+            .iter()
+            .filter(|(path, _)| *path != slot.stack.path)
+            .max_by_key(|(_, home)| *home)
     }
 
     pub fn check_home(&self, slot: &Slot<'_>) -> Result<()> {
@@ -59,10 +77,15 @@ impl Claims {
         if let Place::Row(table) = &home {
             table.check()?;
         }
-        let Some((other, _)) = self.rival(slot, &home).filter(|(_, home)| *home) else { return Ok(()) };
-        Err(error!("it would share {} with {other}", slot.repo.show_place(&home))
-            .refused("shared")
-            .hint("give each stack its own schema_name or path"))
+        let Some((other, _)) = self.rival(slot, &home).filter(|(_, home)| *home) else {
+            return Ok(());
+        };
+        Err(error!(
+            "it would share {} with {other}",
+            slot.repo.show_place(&home)
+        )
+        .refused("shared")
+        .hint("give each stack its own schema_name or path"))
     }
 }
 
@@ -71,5 +94,10 @@ fn path_key(path: &Path) -> Key {
 }
 
 fn table_key(repo: &Repo, stack: &Stack, table: Table) -> Key {
-    Key::Table(repo.server(stack).map(|server| server.info.label()).unwrap_or_default(), table)
+    Key::Table(
+        repo.server(stack)
+            .map(|server| server.info.label())
+            .unwrap_or_default(),
+        table,
+    )
 }

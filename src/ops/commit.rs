@@ -17,9 +17,9 @@ impl Job<'_> {
     pub(super) fn committing(&self, mut report: Report, summary: &str) -> Report {
         if self.commits() && !self.repo.options.dry_run {
             let committed = self.commit_files(&report, summary);
-            report.errors.extend(
-                committed.err().map(|error| error.or_hint("the state is safe in the work tree; commit it by hand")),
-            );
+            report.errors.extend(committed.err().map(|error| {
+                error.or_hint("the state is safe in the work tree; commit it by hand")
+            }));
         }
         report
     }
@@ -32,11 +32,19 @@ impl Job<'_> {
         let changed: HashSet<PathBuf> = git.uncommitted()?.into_iter().collect();
         let (mut files, mut names) = (Vec::new(), BTreeSet::new());
         // What a failed stack has in its file is not vouched for.
-        for entry in report.stacks.iter().filter(|entry| entry.error.is_none() && entry.outcome != "skipped") {
-            let Some(stack) = self.stacks.iter().find(|stack| stack.path == entry.path) else { continue };
+        for entry in report
+            .stacks
+            .iter()
+            .filter(|entry| entry.error.is_none() && entry.outcome != "skipped")
+        {
+            let Some(stack) = self.stacks.iter().find(|stack| stack.path == entry.path) else {
+                continue;
+            };
             let slot = self.slot(stack, &entry.workspace);
-            let retired =
-                slot.former_places(true)?.into_iter().filter(|place| place.file().is_some_and(|file| !file.exists()));
+            let retired = slot
+                .former_places(true)?
+                .into_iter()
+                .filter(|place| place.file().is_some_and(|file| !file.exists()));
             for place in retired.chain([slot.home()]) {
                 if let Place::Sealed(file) | Place::Plain(file) = place
                     && changed.contains(&file)
@@ -51,7 +59,9 @@ impl Job<'_> {
             return Ok(());
         }
         if git.incoming().is_some() {
-            note!("git is in the middle of a merge or rebase, so the state is staged for its commit");
+            note!(
+                "git is in the middle of a merge or rebase, so the state is staged for its commit"
+            );
             return git.stage(&files);
         }
         let subject = match (names.len(), &self.stacks[..]) {

@@ -16,7 +16,8 @@ pub fn encrypt(job: Job<'_>, remove: bool) -> Report {
         from_plaintext: true,
         rollback: false,
     };
-    let report = job.each_local_slot(|slot, entry| encrypt_slot(slot, entry, intent, remove.then_some(&[])));
+    let report =
+        job.each_local_slot(|slot, entry| encrypt_slot(slot, entry, intent, remove.then_some(&[])));
     job.committing(report, UPDATE)
 }
 
@@ -30,9 +31,12 @@ pub(super) fn encrypt_slot(
     let mut door = Door::open(slot)?;
     let plain = door.read(&slot.plain())?;
     let cure = |error| slot.with_cure(error, "encrypt");
-    let Some(plaintext) = plain
-        .incoming()
-        .map_err(|error| error.hint(format!("run {} to get the state back", slot.command("decrypt", ""))))?
+    let Some(plaintext) = plain.incoming().map_err(|error| {
+        error.hint(format!(
+            "run {} to get the state back",
+            slot.command("decrypt", "")
+        ))
+    })?
     else {
         // Without a plaintext, a key is needed only where the recipients must change.
         if let Some(listed) = slot.listed_recipients()?
@@ -44,9 +48,20 @@ pub(super) fn encrypt_slot(
             return Ok(());
         }
         let sealed = door.read(&slot.sealed())?;
-        let Some(stored) = sealed.incoming()? else { return absent(slot, entry) };
+        let Some(stored) = sealed.incoming()? else {
+            return absent(slot, entry);
+        };
         entry.conclude(
-            &door.write(&slot.sealed(), stored, Intent { from_plaintext: false, ..intent }).map_err(cure)?,
+            &door
+                .write(
+                    &slot.sealed(),
+                    stored,
+                    Intent {
+                        from_plaintext: false,
+                        ..intent
+                    },
+                )
+                .map_err(cure)?,
             "encrypted",
         );
         return Ok(());
@@ -60,7 +75,9 @@ pub(super) fn encrypt_slot(
     {
         intent.refresh = Refresh::Always;
     }
-    let receipt = door.write(&slot.sealed(), plaintext, intent).map_err(cure)?;
+    let receipt = door
+        .write(&slot.sealed(), plaintext, intent)
+        .map_err(cure)?;
     entry.conclude(&receipt, "encrypted");
     if let Some(spared) = remove {
         door.remove_plaintext(&receipt, spared)?;
@@ -70,21 +87,41 @@ pub(super) fn encrypt_slot(
 }
 
 pub fn rekey(job: Job<'_>) -> Report {
-    let report = job.each_stack(|stack| Ok(job.each_of(stack, &job.file_workspaces(stack)?, rekey_slot)));
+    let report =
+        job.each_stack(|stack| Ok(job.each_of(stack, &job.file_workspaces(stack)?, rekey_slot)));
     job.committing(report, "rekey encrypted state")
 }
 
 fn rekey_slot(slot: &Slot<'_>, entry: &mut Entry) -> Result<()> {
     let mut door = Door::open(slot)?;
     let sealed = door.read(&slot.sealed())?;
-    let Some(stored) = sealed.incoming()? else { return absent(slot, entry) };
-    let receipt = door.write(&slot.sealed(), stored, Intent { refresh: Refresh::Rekey, ..Intent::default() })?;
+    let Some(stored) = sealed.incoming()? else {
+        return absent(slot, entry);
+    };
+    let receipt = door.write(
+        &slot.sealed(),
+        stored,
+        Intent {
+            refresh: Refresh::Rekey,
+            ..Intent::default()
+        },
+    )?;
     entry.conclude(&receipt, "rekeyed");
-    let listed = |version: &crate::store::Version| version.sealed.as_ref().map(|sealed| sealed.envelope.recipients());
-    let after = listed(&receipt.stored).filter(|_| !slot.repo.options.dry_run).map_or_else(|| slot.recipients(), Ok)?;
-    for (verb, names) in
-        listed(stored).iter().flat_map(|before| [("gained", after.beyond(before)), ("lost", before.beyond(&after))])
-    {
+    let listed = |version: &crate::store::Version| {
+        version
+            .sealed
+            .as_ref()
+            .map(|sealed| sealed.envelope.recipients())
+    };
+    let after = listed(&receipt.stored)
+        .filter(|_| !slot.repo.options.dry_run)
+        .map_or_else(|| slot.recipients(), Ok)?;
+    for (verb, names) in listed(stored).iter().flat_map(|before| {
+        [
+            ("gained", after.beyond(before)),
+            ("lost", before.beyond(&after)),
+        ]
+    }) {
         if !names.is_empty() {
             entry.remark(format!("{verb} access: {}", names.join(", ")));
         }

@@ -12,39 +12,68 @@ use crate::notice::{note, warning};
 use crate::state::Verdict;
 use crate::state::merge::{self, Merged, Takes};
 use crate::store::{
-    Door, Found, HISTORY_DEPTH, Intent, LEDGER_FILE, Recording, Refresh, Repo, Slot, Version, encrypted_path,
+    Door, Found, HISTORY_DEPTH, Intent, LEDGER_FILE, Recording, Refresh, Repo, Slot, Version,
+    encrypted_path,
 };
 use crate::threads::lock;
 
 pub fn merge(job: &Job<'_>, takes: &Takes) -> Result<Report> {
     let git = job.repo.git.as_ref();
-    let unmerged = git.map(|git| git.unmerged()).transpose()?.unwrap_or_default();
-    merge_ledger(job.repo, unmerged.get(&job.repo.ledger.path).cloned().unwrap_or_default())?;
+    let unmerged = git
+        .map(|git| git.unmerged())
+        .transpose()?
+        .unwrap_or_default();
+    merge_ledger(
+        job.repo,
+        unmerged
+            .get(&job.repo.ledger.path)
+            .cloned()
+            .unwrap_or_default(),
+    )?;
     let resolved = Mutex::new(Vec::new());
     let mut report = job.each_stack(|stack| {
-        Ok(job.each_of(stack, &job.file_workspaces(stack)?, |slot, entry| {
-            let file = encrypted_path(&slot.plaintext_path());
-            if merge_slot(slot, entry, unmerged.get(&file).cloned().unwrap_or_default(), takes)?
-                && !job.repo.options.dry_run
-            {
-                entry.remark("staged; finish with `git commit` or `git rebase --continue`".into());
-                lock(&resolved).push(file);
-            }
-            Ok(())
-        }))
+        Ok(
+            job.each_of(stack, &job.file_workspaces(stack)?, |slot, entry| {
+                let file = encrypted_path(&slot.plaintext_path());
+                if merge_slot(
+                    slot,
+                    entry,
+                    unmerged.get(&file).cloned().unwrap_or_default(),
+                    takes,
+                )? && !job.repo.options.dry_run
+                {
+                    entry.remark(
+                        "staged; finish with `git commit` or `git rebase --continue`".into(),
+                    );
+                    lock(&resolved).push(file);
+                }
+                Ok(())
+            }),
+        )
     });
     let resolved = std::mem::take(&mut *lock(&resolved));
-    report.errors.extend(git.filter(|_| !resolved.is_empty()).and_then(|git| git.stage(&resolved).err()));
+    report.errors.extend(
+        git.filter(|_| !resolved.is_empty())
+            .and_then(|git| git.stage(&resolved).err()),
+    );
     Ok(job.committing(report, "merge encrypted state"))
 }
 
 fn merge_ledger(repo: &Repo, stages: Stages) -> Result<()> {
-    let (Some(git), [_, Some(_), Some(_)]) = (&repo.git, &stages) else { return Ok(()) };
-    let [base, ours, theirs] = stages.map(|blob| blob.map(|blob| fs::decode(repo.blob(&blob)?)).transpose());
+    let (Some(git), [_, Some(_), Some(_)]) = (&repo.git, &stages) else {
+        return Ok(());
+    };
+    let [base, ours, theirs] =
+        stages.map(|blob| blob.map(|blob| fs::decode(repo.blob(&blob)?)).transpose());
     let _lock = repo.lock(&repo.ledger.path)?;
-    repo.ledger.resolve([base?, ours?, theirs?], repo.options.dry_run)?;
+    repo.ledger
+        .resolve([base?, ours?, theirs?], repo.options.dry_run)?;
     note!("merged {LEDGER_FILE}");
-    if repo.options.dry_run { Ok(()) } else { git.stage(std::slice::from_ref(&repo.ledger.path)) }
+    if repo.options.dry_run {
+        Ok(())
+    } else {
+        git.stage(std::slice::from_ref(&repo.ledger.path))
+    }
 }
 
 /// Returns whether it resolved a git conflict.
@@ -53,7 +82,8 @@ fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, stages: Stages, takes: &Takes)
     let mut door = Door::open(slot)?;
     let conflict = match stages {
         [base, Some(ours), Some(theirs)] => {
-            let base = base.and_then(|blob| repo.version_of_blob(&blob, "the merge base".into()).ok());
+            let base =
+                base.and_then(|blob| repo.version_of_blob(&blob, "the merge base".into()).ok());
             Some((
                 base,
                 repo.version_of_blob(&ours, "our side".into())?,
@@ -65,10 +95,17 @@ fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, stages: Stages, takes: &Takes)
     let stored = match &conflict {
         Some((base, ours, theirs)) => Some(combine(slot, ours, theirs, base.clone(), takes)?),
         None => {
-            let again = format!("if git no longer has both sides, run {}", slot.command("history", ""));
-            let found = door
-                .read(&sealed)
-                .map_err(|error| if error.message.contains("conflict") { error.hint(again) } else { error })?;
+            let again = format!(
+                "if git no longer has both sides, run {}",
+                slot.command("history", "")
+            );
+            let found = door.read(&sealed).map_err(|error| {
+                if error.message.contains("conflict") {
+                    error.hint(again)
+                } else {
+                    error
+                }
+            })?;
             found.incoming()?.cloned()
         }
     };
@@ -78,34 +115,54 @@ fn merge_slot(slot: &Slot<'_>, entry: &mut Entry, stages: Stages, takes: &Takes)
     };
     let plaintext = door.read(&slot.plain())?.current().cloned();
     let working = plaintext.clone().or_else(|| {
-        slot.unheeded_base(&stored).filter(|(verdict, _)| *verdict == Verdict::Forked).map(|(_, base)| base)
+        slot.unheeded_base(&stored)
+            .filter(|(verdict, _)| *verdict == Verdict::Forked)
+            .map(|(_, base)| base)
     });
-    let merged =
-        working.as_ref().map_or_else(|| Ok(stored.clone()), |working| combine(slot, working, &stored, None, takes))?;
+    let merged = working.as_ref().map_or_else(
+        || Ok(stored.clone()),
+        |working| combine(slot, working, &stored, None, takes),
+    )?;
 
     let mut intent = Intent {
-        recording: if slot.stack.tier() == Some(0) { Recording::Enter } else { Recording::Leave },
+        recording: if slot.stack.tier() == Some(0) {
+            Recording::Enter
+        } else {
+            Recording::Leave
+        },
         ..Intent::default()
     };
     if let Some((_, ours, theirs)) = &conflict {
         // The side with the newer data key stands in for the file, so that a merge never undoes a rekey.
         let mut sides = [ours, theirs];
         sides.sort_by_key(|side| {
-            std::cmp::Reverse(side.sealed.as_ref().and_then(|sealed| Some(sealed.record.as_ref()?.key_created)))
+            std::cmp::Reverse(
+                side.sealed
+                    .as_ref()
+                    .and_then(|sealed| Some(sealed.record.as_ref()?.key_created)),
+            )
         });
         door.set_conflict_aside(&sealed, &sides)?;
         intent.refresh = Refresh::Always;
     }
     let mut receipt = door.write(&sealed, &merged, intent)?;
     if !matches!(door.read(&slot.plain())?, Found::Nothing) {
-        receipt.wrote |= door.write(&slot.plain(), &receipt.stored, Intent::default())?.wrote;
+        receipt.wrote |= door
+            .write(&slot.plain(), &receipt.stored, Intent::default())?
+            .wrote;
     }
     entry.conclude(&receipt, "merged");
     Ok(conflict.is_some())
 }
 
 /// The version that holds the work of both: the newer one, or else their merge.
-fn combine(slot: &Slot<'_>, ours: &Version, theirs: &Version, base: Option<Version>, takes: &Takes) -> Result<Version> {
+fn combine(
+    slot: &Slot<'_>,
+    ours: &Version,
+    theirs: &Version,
+    base: Option<Version>,
+    takes: &Takes,
+) -> Result<Version> {
     for (newer, older) in [(ours, theirs), (theirs, ours)] {
         // Without a known descent, a higher serial and no missing resource may still hide a changed one.
         let descends = older.is_placeholder() || descends(slot, newer, older);
@@ -119,9 +176,14 @@ fn combine(slot: &Slot<'_>, ours: &Version, theirs: &Version, base: Option<Versi
             return Ok(newer);
         }
     }
-    let base = base.filter(|base| base.lineage == ours.lineage).or_else(|| common_ancestor(slot, ours, theirs));
+    let base = base
+        .filter(|base| base.lineage == ours.lineage)
+        .or_else(|| common_ancestor(slot, ours, theirs));
     if base.is_none() && ours.lineage == theirs.lineage {
-        warning!("{}: no common ancestor is at hand, so an instance that one side lacks is kept", slot.stack.path);
+        warning!(
+            "{}: no common ancestor is at hand, so an instance that one side lacks is kept",
+            slot.stack.path
+        );
     }
     match merge::merge(base.as_ref().map(|base| &base.state), ours, theirs, takes) {
         Ok(Merged::Clean(state)) => Ok(Version::new(state, "the merged state")),
@@ -132,14 +194,16 @@ fn combine(slot: &Slot<'_>, ours: &Version, theirs: &Version, base: Option<Versi
                 .map(|address| format!("--take {}", shell_words::quote(&format!("{address}=ours"))))
                 .collect();
             let choice = format!("ours is {}, theirs is {}", ours.label, theirs.label);
-            Err(error!("both sides changed {}", addresses.join(", ")).refused("forked").hint(format!(
-                "settle each as ours or theirs, as in {}; {choice}",
-                slot.command("merge", &takes.join(" "))
-            )))
+            Err(error!("both sides changed {}", addresses.join(", "))
+                .refused("forked")
+                .hint(format!(
+                    "settle each as ours or theirs, as in {}; {choice}",
+                    slot.command("merge", &takes.join(" "))
+                )))
         }
-        Err(error) => {
-            Err(error.or_hint("keep one side with `--accept` on `encrypt` or `decrypt`, and import what it lacks"))
-        }
+        Err(error) => Err(error.or_hint(
+            "keep one side with `--accept` on `encrypt` or `decrypt`, and import what it lacks",
+        )),
     }
 }
 
@@ -150,18 +214,36 @@ fn descends(slot: &Slot<'_>, newer: &Version, older: &Version) -> bool {
 
 /// The newest version at hand that both are known to descend from.
 fn common_ancestor(slot: &Slot<'_>, ours: &Version, theirs: &Version) -> Option<Version> {
-    let shared = |candidate: &Version| descends(slot, ours, candidate) && descends(slot, theirs, candidate);
-    let best = ours.descent.ancestors.iter().find(|mark| theirs.descent.ancestors.contains(mark));
-    let earlier =
-        std::iter::once_with(|| slot.timeline(false).map(|(moments, _)| moments).unwrap_or_default()).flatten();
-    let earlier = earlier.take(HISTORY_DEPTH).filter_map(|moment| slot.load(&moment).ok());
-    let candidates = slot.base_version(&slot.plaintext_path()).into_iter().chain(earlier);
+    let shared =
+        |candidate: &Version| descends(slot, ours, candidate) && descends(slot, theirs, candidate);
+    let best = ours
+        .descent
+        .ancestors
+        .iter()
+        .find(|mark| theirs.descent.ancestors.contains(mark));
+    let earlier = std::iter::once_with(|| {
+        slot.timeline(false)
+            .map(|(moments, _)| moments)
+            .unwrap_or_default()
+    })
+    .flatten();
+    let earlier = earlier
+        .take(HISTORY_DEPTH)
+        .filter_map(|moment| slot.load(&moment).ok());
+    let candidates = slot
+        .base_version(&slot.plaintext_path())
+        .into_iter()
+        .chain(earlier);
     let mut found: Option<Version> = None;
     for candidate in candidates {
         if Some(&candidate.mark()) == best {
             return Some(candidate);
         }
-        if found.as_ref().is_none_or(|found| found.serial < candidate.serial) && shared(&candidate) {
+        if found
+            .as_ref()
+            .is_none_or(|found| found.serial < candidate.serial)
+            && shared(&candidate)
+        {
             found = Some(candidate);
         }
     }

@@ -99,8 +99,19 @@ pub struct Check {
 impl Entry {
     pub(super) fn new(slot: &Slot<'_>) -> Self {
         let stack = slot.stack;
-        let (path, name, workspace) = (stack.path.clone(), stack.name().into(), slot.workspace.clone());
-        let entry = Self { path, name, workspace, tier: stack.tier(), outcome: "ok", ..Self::default() };
+        let (path, name, workspace) = (
+            stack.path.clone(),
+            stack.name().into(),
+            slot.workspace.clone(),
+        );
+        let entry = Self {
+            path,
+            name,
+            workspace,
+            tier: stack.tier(),
+            outcome: "ok",
+            ..Self::default()
+        };
         match &stack.backend {
             Backend::Local(_) => Self {
                 backend: Some("local".into()),
@@ -113,7 +124,10 @@ impl Entry {
                 table: Some(pg.table.clone()),
                 ..entry
             },
-            Backend::Other(kind) => Self { backend: Some(kind.clone()), ..entry },
+            Backend::Other(kind) => Self {
+                backend: Some(kind.clone()),
+                ..entry
+            },
             Backend::Unknown(_) => entry,
         }
     }
@@ -123,7 +137,11 @@ impl Entry {
     }
 
     pub(super) fn failed(self, error: Error) -> Self {
-        Self { outcome: error.outcome(), error: Some(error), ..self }
+        Self {
+            outcome: error.outcome(),
+            error: Some(error),
+            ..self
+        }
     }
 
     pub(super) fn describe(&mut self, state: &State) {
@@ -140,27 +158,48 @@ impl Entry {
     }
 
     pub(super) fn remark(&mut self, text: String) {
-        self.detail = Some(self.detail.take().map_or_else(|| text.clone(), |earlier| format!("{earlier}; {text}")));
+        self.detail = Some(
+            self.detail
+                .take()
+                .map_or_else(|| text.clone(), |earlier| format!("{earlier}; {text}")),
+        );
     }
 }
 
 impl Report {
     /// Notes a step, and tells whether it passed.
     pub(super) fn check(&mut self, name: &str, result: Result<String>) -> bool {
-        let (outcome, detail, error) =
-            result.map_or_else(|error| ("failed", error.message.clone(), Some(error)), |detail| ("ok", detail, None));
-        self.checks.push(Check { name: name.into(), outcome, detail, error });
+        let (outcome, detail, error) = result.map_or_else(
+            |error| ("failed", error.message.clone(), Some(error)),
+            |detail| ("ok", detail, None),
+        );
+        self.checks.push(Check {
+            name: name.into(),
+            outcome,
+            detail,
+            error,
+        });
         outcome == "ok"
     }
 
     pub(super) fn note(&mut self, name: &str, outcome: &'static str, detail: String) {
-        self.checks.push(Check { name: name.into(), outcome, detail, error: None });
+        self.checks.push(Check {
+            name: name.into(),
+            outcome,
+            detail,
+            error: None,
+        });
     }
 
     /// Of several failures an error counts first, then a refusal, then a lock.
     pub fn exit_code(&self) -> u8 {
         let stacks = self.stacks.iter().filter_map(|entry| entry.error.as_ref());
         let checks = self.checks.iter().filter_map(|check| check.error.as_ref());
-        stacks.chain(checks).chain(&self.errors).map(Error::exit_code).min().unwrap_or(0)
+        stacks
+            .chain(checks)
+            .chain(&self.errors)
+            .map(Error::exit_code)
+            .min()
+            .unwrap_or(0)
     }
 }

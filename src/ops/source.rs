@@ -20,7 +20,9 @@ pub(super) enum Source {
 impl Source {
     pub fn parse(repo: &Repo, text: &str) -> Result<Self> {
         let path = crate::fs::resolve(&repo.cwd.join(text));
-        let is_id = ["git-", "pg-", "kept-"].iter().any(|prefix| text.starts_with(prefix));
+        let is_id = ["git-", "pg-", "kept-"]
+            .iter()
+            .any(|prefix| text.starts_with(prefix));
         Ok(match text {
             _ if path.exists() && !path.is_dir() => Self::File(path),
             "errored" if !path.exists() => Self::Errored,
@@ -42,15 +44,26 @@ impl Source {
         if let Some(name) = &job.workspace {
             return Ok(vec![name.clone()]);
         }
-        let mut names = job.workspaces(stack, matches!(self, Self::Moment(_)) && stack.tier() == Some(1))?;
+        let mut names = job.workspaces(
+            stack,
+            matches!(self, Self::Moment(_)) && stack.tier() == Some(1),
+        )?;
         match self {
-            Self::Archive(archive) => super::add_new(&mut names, archive.workspaces(job.repo, stack)?),
+            Self::Archive(archive) => {
+                super::add_new(&mut names, archive.workspaces(job.repo, stack)?)
+            }
             // A file names no workspace, but the ledger may know its lineage.
             Self::File(path) => {
                 let lineage = job.repo.version_of_file(path)?.lineage.clone();
-                let errored = |name: &String| job.slot(stack, name).errored().is_ok_and(|files| files.contains(path));
+                let errored = |name: &String| {
+                    job.slot(stack, name)
+                        .errored()
+                        .is_ok_and(|files| files.contains(path))
+                };
                 let known = |name: &String| {
-                    job.slot(stack, name).floor().is_ok_and(|floor| floor.is_some_and(|floor| floor.lineage == lineage))
+                    job.slot(stack, name)
+                        .floor()
+                        .is_ok_and(|floor| floor.is_some_and(|floor| floor.lineage == lineage))
                 };
                 names = vec![
                     names
@@ -74,12 +87,19 @@ impl Source {
                 several => {
                     let names: Vec<_> = several.iter().map(|file| slot.repo.show(file)).collect();
                     return Err(
-                        error!("there are several errored states: {}", names.join(", ")).hint("name one with --from")
+                        error!("there are several errored states: {}", names.join(", "))
+                            .hint("name one with --from"),
                     );
                 }
             },
-            Self::Archive(archive) => return Ok(archive.read(slot)?.map(|version| (version, None))),
-            Self::Base => return Ok(slot.base_version(&slot.plaintext_path()).map(|version| (version, None))),
+            Self::Archive(archive) => {
+                return Ok(archive.read(slot)?.map(|version| (version, None)));
+            }
+            Self::Base => {
+                return Ok(slot
+                    .base_version(&slot.plaintext_path())
+                    .map(|version| (version, None)));
+            }
             Self::Moment(id) => {
                 let (moments, failures) = slot.timeline(id.starts_with("pg-"))?;
                 return match moments.iter().find(|moment| moment.id == *id) {
@@ -88,6 +108,12 @@ impl Source {
                 };
             }
         };
-        Ok(Some((slot.repo.version_of_file(&file)?, slot.repo.errored(slot.stack)?.contains(&file).then_some(file))))
+        Ok(Some((
+            slot.repo.version_of_file(&file)?,
+            slot.repo
+                .errored(slot.stack)?
+                .contains(&file)
+                .then_some(file),
+        )))
     }
 }

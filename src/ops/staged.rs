@@ -7,16 +7,31 @@ use crate::store::Repo;
 use crate::{fs, sops};
 
 pub fn staged(repo: &Repo) -> Result<Report> {
-    let git = repo.git.as_ref().ok_or_else(|| error!("--staged needs a git repository"))?;
+    let git = repo
+        .git
+        .as_ref()
+        .ok_or_else(|| error!("--staged needs a git repository"))?;
     let (mut report, files) = (Report::default(), git.staged()?);
     for (path, blob) in &files {
         let (name, is_sealed) = (repo.show(path), fs::name(path).ends_with(".enc"));
-        let unstage = format!("run `git rm --cached -- {}`, and `tgstate encrypt` instead", shell_words::quote(&name));
-        let problem = match blob.as_ref().map(|blob| repo.blob(blob)).transpose()?.map(fs::decode) {
-            None if is_sealed => Some(("has an unresolved git conflict", "run `tgstate merge`".into())),
-            Some(Ok(text)) if is_sealed && text.is_empty() => {
-                Some(("is empty (zero bytes)", "restore it from git, or encrypt again".into()))
-            }
+        let unstage = format!(
+            "run `git rm --cached -- {}`, and `tgstate encrypt` instead",
+            shell_words::quote(&name)
+        );
+        let problem = match blob
+            .as_ref()
+            .map(|blob| repo.blob(blob))
+            .transpose()?
+            .map(fs::decode)
+        {
+            None if is_sealed => Some((
+                "has an unresolved git conflict",
+                "run `tgstate merge`".into(),
+            )),
+            Some(Ok(text)) if is_sealed && text.is_empty() => Some((
+                "is empty (zero bytes)",
+                "restore it from git, or encrypt again".into(),
+            )),
             Some(Ok(text)) if is_sealed && sops::has_conflict_markers(&text) => {
                 Some(("has git conflict markers", "run `tgstate merge`".into()))
             }
@@ -24,7 +39,12 @@ pub fn staged(repo: &Repo) -> Result<Report> {
             _ => None,
         };
         if let Some((what, hint)) = problem {
-            report.check(&name, Err(error!("the staged file {what}").refused("staged").hint(hint)));
+            report.check(
+                &name,
+                Err(error!("the staged file {what}")
+                    .refused("staged")
+                    .hint(hint)),
+            );
         }
     }
     if report.checks.is_empty() {
@@ -43,10 +63,17 @@ fn is_plaintext_state(text: String) -> bool {
         return false;
     }
     let head = &text[..text.floor_char_boundary(512)];
-    let cut_short = ["\"serial\"", "\"lineage\""].iter().all(|key| head.contains(key)) && !head.contains("ENC[");
+    let cut_short = ["\"serial\"", "\"lineage\""]
+        .iter()
+        .all(|key| head.contains(key))
+        && !head.contains("ENC[");
     if sops::is_encrypted(&text) {
         return false;
     }
     let whole = crate::json::members(&text).is_ok();
-    if whole { State::parse(text).is_ok_and(|state| !state.opaque) } else { cut_short }
+    if whole {
+        State::parse(text).is_ok_and(|state| !state.opaque)
+    } else {
+        cut_short
+    }
 }

@@ -15,7 +15,9 @@ pub fn summary(repo: &Repo, file: &Path) -> String {
         Err(error) => {
             return format!(
                 "unreadable state: {}\n",
-                error.message.replace(&repo.show(&repo.cwd.join(file)), "the file")
+                error
+                    .message
+                    .replace(&repo.show(&repo.cwd.join(file)), "the file")
             );
         }
     };
@@ -28,10 +30,17 @@ pub fn summary(repo: &Repo, file: &Path) -> String {
             .map(|name| format!("recipient {name:.72}\n")),
     );
     // Both texts have one shape, and an item's ciphertext changes when the item does.
-    let (plain, sealed) = (version.parts(), envelope.map(|envelope| crate::state::Parts::of(&envelope.text)));
-    let mut ciphertexts = sealed.iter().flat_map(|parts| parts.instances().chain(&parts.outputs));
+    let (plain, sealed) = (
+        version.parts(),
+        envelope.map(|envelope| crate::state::Parts::of(&envelope.text)),
+    );
+    let mut ciphertexts = sealed
+        .iter()
+        .flat_map(|parts| parts.instances().chain(&parts.outputs));
     for item in plain.instances().chain(&plain.outputs) {
-        let compact = ciphertexts.next().and_then(|item| json::reformat(item.text, &json::Layout::indented("")).ok());
+        let compact = ciphertexts
+            .next()
+            .and_then(|item| json::reformat(item.text, &json::Layout::indented("")).ok());
         let tag: String = compact
             .iter()
             .flat_map(|text| Sha256::digest(text).into_iter().take(4))

@@ -39,7 +39,9 @@ impl Fault {
 impl From<tokio_postgres::Error> for Fault {
     fn from(error: tokio_postgres::Error) -> Self {
         match error.as_db_error() {
-            Some(error) if *error.code() == SqlState::ADMIN_SHUTDOWN => Self::Lost(error.message().into()),
+            Some(error) if *error.code() == SqlState::ADMIN_SHUTDOWN => {
+                Self::Lost(error.message().into())
+            }
             // The detail is left out, since it can quote a row.
             Some(error) => Self::Sql(error.code().clone(), error.message().into()),
             None => Self::Lost(root_cause(&error)),
@@ -74,30 +76,56 @@ impl Connection {
         user: &str,
         password: Option<&Secret>,
     ) -> Result<Self, Fault> {
-        let seconds =
-            info.get("connect_timeout").and_then(|seconds| seconds.parse().ok()).filter(|seconds| *seconds > 0);
+        let seconds = info
+            .get("connect_timeout")
+            .and_then(|seconds| seconds.parse().ok())
+            .filter(|seconds| *seconds > 0);
         let timeout = seconds.map_or(net::TIMEOUT, Duration::from_secs);
         let mut config = Config::new();
-        config.user(user).dbname(info.get("dbname").unwrap_or(user)).ssl_mode(SslMode::Disable);
+        config
+            .user(user)
+            .dbname(info.get("dbname").unwrap_or(user))
+            .ssl_mode(SslMode::Disable);
         config.application_name(info.get("application_name").unwrap_or("tgstate"));
         password.map(|password| config.password(password.expose()));
-        Some(info.options()).filter(|options| !options.is_empty()).map(|options| config.options(options));
+        Some(info.options())
+            .filter(|options| !options.is_empty())
+            .map(|options| config.options(options));
         let connect = async {
             let traffic = Arc::<AtomicU64>::default();
-            let (client, driver) = config.connect_raw(Counted(dial(info, tls).await?, traffic.clone()), NoTls).await?;
-            Ok(Self { client, task: tokio::spawn(async { drop(driver.await) }), traffic, timeout })
+            let (client, driver) = config
+                .connect_raw(Counted(dial(info, tls).await?, traffic.clone()), NoTls)
+                .await?;
+            Ok(Self {
+                client,
+                task: tokio::spawn(async { drop(driver.await) }),
+                traffic,
+                timeout,
+            })
         };
-        net::block_on(async { tokio::time::timeout(timeout, connect).await.unwrap_or(Err(Fault::Silent)) })
+        net::block_on(async {
+            tokio::time::timeout(timeout, connect)
+                .await
+                .unwrap_or(Err(Fault::Silent))
+        })
     }
 
     /// Sends all steps in one round trip, and returns the rows of each.
     pub fn batch<const N: usize>(&self, steps: [Step<'_>; N]) -> Result<[Vec<Row>; N], Fault> {
-        let size =
-            |step: &Step<'_>| if let Step::Query(_, params) = step { params.iter().map(|p| p.len()).sum() } else { 0 };
+        let size = |step: &Step<'_>| {
+            if let Step::Query(_, params) = step {
+                params.iter().map(|p| p.len()).sum()
+            } else {
+                0
+            }
+        };
         // The server says nothing while it compresses and stores a large row.
-        let patience = self.timeout.as_secs() + steps.iter().map(size).sum::<usize>() as u64 / (4 << 20);
+        let patience =
+            self.timeout.as_secs() + steps.iter().map(size).sum::<usize>() as u64 / (4 << 20);
         let results = net::block_on(async {
-            let mut all = pin!(futures_util::future::join_all(steps.iter().map(|step| self.step(step))));
+            let mut all = pin!(futures_util::future::join_all(
+                steps.iter().map(|step| self.step(step))
+            ));
             let (mut seen, mut silent) = (0, 0);
             while silent < patience {
                 if let Ok(results) = tokio::time::timeout(Duration::from_secs(1), &mut all).await {
@@ -108,7 +136,10 @@ impl Connection {
             }
             Err(Fault::Silent)
         })?;
-        let mut rows = results.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter();
+        let mut rows = results
+            .into_iter()
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter();
         Ok(std::array::from_fn(|_| rows.next().unwrap_or_default()))
     }
 
@@ -116,7 +147,10 @@ impl Connection {
         match step {
             Step::Run(sql) => self.client.batch_execute(sql).await.map(|()| Vec::new()),
             Step::Query(sql, params) => {
-                let params: Vec<_> = params.iter().map(|param| (param as &(dyn ToSql + Sync), Type::TEXT)).collect();
+                let params: Vec<_> = params
+                    .iter()
+                    .map(|param| (param as &(dyn ToSql + Sync), Type::TEXT))
+                    .collect();
                 self.client.query_typed(sql, &params).await
             }
         }
@@ -129,20 +163,26 @@ impl Connection {
             let (sent, mut received) = tokio::io::duplex(64);
             let mut request = [0; 12];
             let token = self.client.cancel_token();
-            let (_, read) = futures_util::future::join(token.cancel_query_raw(sent, NoTls), async move {
-                received.read_exact(&mut request).await.map(|_| request)
-            })
-            .await;
+            let (_, read) =
+                futures_util::future::join(token.cancel_query_raw(sent, NoTls), async move {
+                    received.read_exact(&mut request).await.map(|_| request)
+                })
+                .await;
             read.ok()?.last_chunk().map(|pid| i32::from_be_bytes(*pid))
         })
     }
 
     /// Ends the session in good order. If the server does not answer, the socket is simply closed.
     pub fn close(self) {
-        let Self { client, mut task, .. } = self;
+        let Self {
+            client, mut task, ..
+        } = self;
         drop(client);
         net::block_on(async {
-            if tokio::time::timeout(Duration::from_millis(100), &mut task).await.is_err() {
+            if tokio::time::timeout(Duration::from_millis(100), &mut task)
+                .await
+                .is_err()
+            {
                 task.abort();
                 let _ = task.await;
             }
@@ -157,18 +197,29 @@ async fn dial(info: &ConnInfo, tls: Option<&Arc<ClientConfig>>) -> Result<Box<dy
     const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
     let (host, port) = (info.host(), info.port().unwrap_or_default());
     if info.is_socket() {
-        return Ok(Box::new(UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await?));
+        return Ok(Box::new(
+            UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await?,
+        ));
     }
     let mut stream = TcpStream::connect((host, port)).await?;
     stream.set_nodelay(true)?;
-    let Some(tls) = tls else { return Ok(Box::new(stream)) };
+    let Some(tls) = tls else {
+        return Ok(Box::new(stream));
+    };
     stream.write_all(&SSL_REQUEST).await?;
     if stream.read_u8().await? != b'S' {
         return Err(Fault::Tls("the server does not offer TLS".into()));
     }
-    let name = host.to_owned().try_into().map_err(|_| Fault::Tls("the host is not a valid server name".into()))?;
-    let secured = tokio_rustls::TlsConnector::from(tls.clone()).connect(name, stream).await;
-    Ok(Box::new(secured.map_err(|error| Fault::Tls(error.to_string()))?))
+    let name = host
+        .to_owned()
+        .try_into()
+        .map_err(|_| Fault::Tls("the host is not a valid server name".into()))?;
+    let secured = tokio_rustls::TlsConnector::from(tls.clone())
+        .connect(name, stream)
+        .await;
+    Ok(Box::new(
+        secured.map_err(|error| Fault::Tls(error.to_string()))?,
+    ))
 }
 
 /// Counts reads and writes, so that a slow transfer is told from a silent server.
@@ -182,14 +233,22 @@ impl Counted {
 }
 
 impl AsyncRead for Counted {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         let poll = Pin::new(&mut self.0).poll_read(cx, buffer);
         self.count(poll)
     }
 }
 
 impl AsyncWrite for Counted {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let poll = Pin::new(&mut self.0).poll_write(cx, bytes);
         self.count(poll)
     }

@@ -44,13 +44,24 @@ fn malformed(why: &str) -> Error {
 impl ConnInfo {
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim();
-        let url = text.strip_prefix("postgres://").or_else(|| text.strip_prefix("postgresql://"));
-        let mut params: BTreeMap<_, _> = url.map_or_else(|| pairs(text), url_pairs)?.into_iter().collect();
+        let url = text
+            .strip_prefix("postgres://")
+            .or_else(|| text.strip_prefix("postgresql://"));
+        let mut params: BTreeMap<_, _> = url
+            .map_or_else(|| pairs(text), url_pairs)?
+            .into_iter()
+            .collect();
         params.retain(|_, value| !value.is_empty());
-        if !params.keys().all(|key| key.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c))) {
+        if !params.keys().all(|key| {
+            key.chars()
+                .all(|c| c.is_ascii_alphanumeric() || "_.".contains(c))
+        }) {
             return Err(malformed("a parameter's name is not a word"));
         }
-        Ok(Self { password: params.remove("password").map(Secret::new), params })
+        Ok(Self {
+            password: params.remove("password").map(Secret::new),
+            params,
+        })
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
@@ -58,7 +69,9 @@ impl ConnInfo {
     }
 
     pub fn set_default(&mut self, key: &str, value: &str) {
-        self.params.entry(key.into()).or_insert_with(|| value.into());
+        self.params
+            .entry(key.into())
+            .or_insert_with(|| value.into());
     }
 
     pub fn remove(&mut self, key: &str) {
@@ -67,11 +80,17 @@ impl ConnInfo {
 
     /// Fills in what the string leaves out from the `PG*` variables.
     pub fn with_environment(mut self) -> Result<Self> {
-        if let Some(name) = ["PGSERVICE", "PGHOSTADDR"].into_iter().find(|name| env::var(name).is_some()) {
-            return Err(error!("{name} is set, which the engines do not support").hint(format!("unset {name}")));
+        if let Some(name) = ["PGSERVICE", "PGHOSTADDR"]
+            .into_iter()
+            .find(|name| env::var(name).is_some())
+        {
+            return Err(error!("{name} is set, which the engines do not support")
+                .hint(format!("unset {name}")));
         }
         for (key, variable) in DRIVER {
-            env::var(variable).into_iter().for_each(|value| self.set_default(key, value));
+            env::var(variable)
+                .into_iter()
+                .for_each(|value| self.set_default(key, value));
         }
         self.password = self.password.or(env::var("PGPASSWORD").map(Secret::new));
         self.port()?;
@@ -83,7 +102,9 @@ impl ConnInfo {
     }
 
     pub fn port(&self) -> Result<u16> {
-        self.get("port").map_or(Ok(5432), str::parse).map_err(|_| malformed("the port is not a number"))
+        self.get("port")
+            .map_or(Ok(5432), str::parse)
+            .map_err(|_| malformed("the port is not a number"))
     }
 
     pub fn is_socket(&self) -> bool {
@@ -92,34 +113,62 @@ impl ConnInfo {
 
     /// The server and database, for messages and for telling servers apart.
     pub fn label(&self) -> String {
-        format!("{}:{}/{}", self.host(), self.port().unwrap_or_default(), self.get("dbname").unwrap_or_default())
+        format!(
+            "{}:{}/{}",
+            self.host(),
+            self.port().unwrap_or_default(),
+            self.get("dbname").unwrap_or_default()
+        )
     }
 
     /// The server's settings, as the `options` of a start-up message.
     pub fn options(&self) -> String {
-        let settings = self.params.iter().filter(|(key, _)| !DRIVER.iter().any(|(known, _)| known == key));
-        let settings =
-            settings.map(|(key, value)| format!("-c {key}={}", value.replace('\\', "\\\\").replace(' ', "\\ ")));
-        self.get("options").map(String::from).into_iter().chain(settings).collect::<Vec<_>>().join(" ")
+        let settings = self
+            .params
+            .iter()
+            .filter(|(key, _)| !DRIVER.iter().any(|(known, _)| known == key));
+        let settings = settings.map(|(key, value)| {
+            format!(
+                "-c {key}={}",
+                value.replace('\\', "\\\\").replace(' ', "\\ ")
+            )
+        });
+        self.get("options")
+            .map(String::from)
+            .into_iter()
+            .chain(settings)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     /// The string as a URL with no password.
     pub fn to_url(&self) -> String {
         const KEPT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
         let encode = |text| utf8_percent_encode(text, KEPT).to_string();
-        let mut params =
-            self.params.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect::<BTreeMap<_, _>>();
+        let mut params = self
+            .params
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()))
+            .collect::<BTreeMap<_, _>>();
         let mut url = String::from("postgres://");
         if let Some(host) = self.get("host").filter(|host| encode(host) == *host) {
             params.remove("host");
             url.extend(params.remove("user").map(|user| encode(user) + "@"));
             url.push_str(host);
-            url.extend(params.remove("port").map(|port| format!(":{}", encode(port))));
+            url.extend(
+                params
+                    .remove("port")
+                    .map(|port| format!(":{}", encode(port))),
+            );
         }
         url.push('/');
         url.extend(params.remove("dbname").map(encode));
         for (index, (key, value)) in params.into_iter().enumerate() {
-            url.push_str(&format!("{}{key}={}", if index == 0 { '?' } else { '&' }, encode(value)));
+            url.push_str(&format!(
+                "{}{key}={}",
+                if index == 0 { '?' } else { '&' },
+                encode(value)
+            ));
         }
         url
     }
@@ -127,17 +176,33 @@ impl ConnInfo {
     /// The first line of the password file that matches.
     pub fn filed_password(&self, user: &str) -> Result<Option<Secret>> {
         use std::os::unix::fs::PermissionsExt;
-        let path = self.get("passfile").map(PathBuf::from).or_else(|| env::in_home(".pgpass"));
-        let Some(path) = path.filter(|path| path.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o077 == 0))
-        else {
+        let path = self
+            .get("passfile")
+            .map(PathBuf::from)
+            .or_else(|| env::in_home(".pgpass"));
+        let Some(path) = path.filter(|path| {
+            path.metadata()
+                .is_ok_and(|meta| meta.permissions().mode() & 0o077 == 0)
+        }) else {
             return Ok(None);
         };
-        let (host, port) = (if self.is_socket() { "localhost" } else { self.host() }, self.port()?.to_string());
+        let (host, port) = (
+            if self.is_socket() {
+                "localhost"
+            } else {
+                self.host()
+            },
+            self.port()?.to_string(),
+        );
         let wanted = [host, &port, self.get("dbname").unwrap_or(user), user];
         let text = fs::read_required(&path)?;
-        let mut lines = text.lines().filter(|line| !line.starts_with('#')).map(password_fields);
-        let found =
-            lines.find(|fields| fields.len() == 5 && fields.iter().zip(wanted).all(|(f, w)| f == "*" || f == w));
+        let mut lines = text
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(password_fields);
+        let found = lines.find(|fields| {
+            fields.len() == 5 && fields.iter().zip(wanted).all(|(f, w)| f == "*" || f == w)
+        });
         Ok(found.and_then(|mut fields| fields.pop()).map(Secret::new))
     }
 
@@ -149,22 +214,41 @@ impl ConnInfo {
             "require" | "verify-ca" => Check::Chain,
             "verify-full" => Check::ChainAndName,
             "prefer" | "allow" => {
-                return Err(error!("sslmode prefer and allow can drop TLS silently, and the engines reject them")
-                    .hint("use sslmode=verify-full, verify-ca, require or disable"));
+                return Err(error!(
+                    "sslmode prefer and allow can drop TLS silently, and the engines reject them"
+                )
+                .hint("use sslmode=verify-full, verify-ca, require or disable"));
             }
-            _ => return Err(malformed("sslmode is not verify-full, verify-ca, require or disable")),
+            _ => {
+                return Err(malformed(
+                    "sslmode is not verify-full, verify-ca, require or disable",
+                ));
+            }
         };
         let pem = |key: &str, default: Option<&str>| match self.get(key) {
             Some("system") => Ok(None),
             Some(text) if self.get("sslinline") == Some("true") => Ok(Some(text.to_owned())),
-            Some(path) => fs::read_required(Path::new(path)).map(Some).map_err(|error| error.within(key)),
-            None => default.and_then(env::in_home).map_or(Ok(None), |path| fs::read_text(&path, fs::CONFIG_LIMIT)),
+            Some(path) => fs::read_required(Path::new(path))
+                .map(Some)
+                .map_err(|error| error.within(key)),
+            None => default
+                .and_then(env::in_home)
+                .map_or(Ok(None), |path| fs::read_text(&path, fs::CONFIG_LIMIT)),
         };
-        let key =
-            || pem("sslkey", Some(".postgresql/postgresql.key"))?.ok_or_else(|| error!("sslcert needs an sslkey"));
+        let key = || {
+            pem("sslkey", Some(".postgresql/postgresql.key"))?
+                .ok_or_else(|| error!("sslcert needs an sslkey"))
+        };
         let certificate = pem("sslcert", Some(".postgresql/postgresql.crt"))?;
-        let identity = certificate.map(|certificate| Ok::<_, Error>((certificate, Secret::new(key()?)))).transpose()?;
-        Ok(Some(Tls { check, roots: pem("sslrootcert", None)?, identity, server_name: None }))
+        let identity = certificate
+            .map(|certificate| Ok::<_, Error>((certificate, Secret::new(key()?))))
+            .transpose()?;
+        Ok(Some(Tls {
+            check,
+            roots: pem("sslrootcert", None)?,
+            identity,
+            server_name: None,
+        }))
     }
 }
 
@@ -174,26 +258,49 @@ fn url_pairs(url: &str) -> Result<Vec<(String, String)>> {
     // A password with a bare `/`, `?` or `#` would otherwise end up in a field that messages show.
     if url.contains('#')
         || dbname.contains('@')
-        || query.split('&').any(|pair| pair.split('=').next().is_some_and(|key| key.contains('@')))
+        || query
+            .split('&')
+            .any(|pair| pair.split('=').next().is_some_and(|key| key.contains('@')))
     {
         return Err(malformed("it has a stray `@` or `#`"));
     }
     let (login, server) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (host, port) = server.rsplit_once(':').filter(|_| !server.ends_with(']')).unwrap_or((server, ""));
+    let (host, port) = server
+        .rsplit_once(':')
+        .filter(|_| !server.ends_with(']'))
+        .unwrap_or((server, ""));
     let host = host.trim_start_matches('[').trim_end_matches(']');
     let decode = |(key, value): (&str, &str)| {
-        let value = percent_decode_str(value).decode_utf8().map_err(|_| malformed("an escape is not UTF-8"))?;
+        let value = percent_decode_str(value)
+            .decode_utf8()
+            .map_err(|_| malformed("an escape is not UTF-8"))?;
         Ok((key.to_owned(), value.into_owned()))
     };
-    let parts = [("user", user), ("password", password), ("host", host), ("port", port), ("dbname", dbname)];
-    parts.into_iter().map(decode).chain(url::form_urlencoded::parse(query.as_bytes()).into_owned().map(Ok)).collect()
+    let parts = [
+        ("user", user),
+        ("password", password),
+        ("host", host),
+        ("port", port),
+        ("dbname", dbname),
+    ];
+    parts
+        .into_iter()
+        .map(decode)
+        .chain(
+            url::form_urlencoded::parse(query.as_bytes())
+                .into_owned()
+                .map(Ok),
+        )
+        .collect()
 }
 
 fn pairs(mut text: &str) -> Result<Vec<(String, String)>> {
     let mut pairs = Vec::new();
     while !text.is_empty() {
-        let (key, rest) = text.split_once('=').ok_or_else(|| malformed("a word has no `=`"))?;
+        let (key, rest) = text
+            .split_once('=')
+            .ok_or_else(|| malformed("a word has no `=`"))?;
         let quoted = rest.trim_start().strip_prefix('\'');
         let mut characters = quoted.unwrap_or(rest.trim_start()).chars();
         let mut value = String::new();
@@ -201,7 +308,9 @@ fn pairs(mut text: &str) -> Result<Vec<(String, String)>> {
             match characters.next() {
                 Some('\\') => value.extend(characters.next()),
                 Some('\'') if quoted.is_some() => break,
-                Some(character) if quoted.is_some() || !character.is_whitespace() => value.push(character),
+                Some(character) if quoted.is_some() || !character.is_whitespace() => {
+                    value.push(character)
+                }
                 None if quoted.is_some() => return Err(malformed("a quote is not closed")),
                 _ => break,
             }

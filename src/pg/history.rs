@@ -30,7 +30,10 @@ fn keep_sql(history: &str, source: &str, prune: bool) -> String {
          WHERE h.name = kept.name AND h.lineage = kept.lineage ORDER BY h.id DESC OFFSET {}) stale))",
         VERSIONS - 1
     );
-    format!("{kept}{} INSERT INTO {history} (name, data, lineage) SELECT * FROM kept", if prune { &pruned } else { "" })
+    format!(
+        "{kept}{} INSERT INTO {history} (name, data, lineage) SELECT * FROM kept",
+        if prune { &pruned } else { "" }
+    )
 }
 
 /// Hands an object to the owner of the state table, where the role may, and takes back what default privileges gave.
@@ -62,7 +65,10 @@ impl Table {
             stem.truncate(stem.floor_char_boundary(NAME_LIMIT - SUFFIX.len() - 8));
             stem.extend(digest[..4].iter().map(|byte| format!("{byte:02x}")));
         }
-        Table { schema: self.schema.clone(), name: stem + SUFFIX }
+        Table {
+            schema: self.schema.clone(),
+            name: stem + SUFFIX,
+        }
     }
 
     fn history_definition(&self) -> String {
@@ -82,14 +88,25 @@ impl Server {
     pub(super) fn keeper(&self, table: &Table, catalog: &Catalog) -> Result<Option<String>> {
         if !catalog.history {
             return match self.define(&table.history_definition())? {
-                Ok(()) => self.keeper(table, &Catalog { history: true, ..self.catalog(table)? }),
+                Ok(()) => self.keeper(
+                    table,
+                    &Catalog {
+                        history: true,
+                        ..self.catalog(table)?
+                    },
+                ),
                 Err(fault) if fault.is(&[SqlState::INSUFFICIENT_PRIVILEGE]) => Ok(None),
                 Err(fault) => Err(self.explain_on(table, fault)),
             };
         }
         // The setting tells the trigger that this row is kept already.
-        let source = format!("{} WHERE name = $1 AND set_config('tgstate.kept', 'on', true) = 'on'", table.sql());
-        Ok(catalog.may_keep.then(|| keep_sql(&table.history().sql(), &source, catalog.may_prune)))
+        let source = format!(
+            "{} WHERE name = $1 AND set_config('tgstate.kept', 'on', true) = 'on'",
+            table.sql()
+        );
+        Ok(catalog
+            .may_keep
+            .then(|| keep_sql(&table.history().sql(), &source, catalog.may_prune)))
     }
 
     /// Installs the trigger. It runs as its owner and swallows its own failures, so it can fail no write.
@@ -105,7 +122,11 @@ impl Server {
             keep_sql(&history, &states, true),
             keep_sql(&history, "(SELECT OLD.name, OLD.data) displaced", true),
         );
-        let definition = if catalog.history { String::new() } else { table.history_definition() };
+        let definition = if catalog.history {
+            String::new()
+        } else {
+            table.history_definition()
+        };
         let sql = format!(
             "{definition}; {}; \
              CREATE FUNCTION {history}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER \
@@ -116,12 +137,14 @@ impl Server {
             literal(&body),
             hand_over(table, "FUNCTION", &format!("{history}()")),
         );
-        self.define(&sql)?.map_err(|fault| self.explain_on(table, fault))
+        self.define(&sql)?
+            .map_err(|fault| self.explain_on(table, fault))
     }
 
     /// Removes the trigger. What it has kept stays.
     pub fn disable_history(&self, table: &Table) -> Result<()> {
-        self.define(&drop_trigger(table))?.map_err(|fault| self.explain_on(table, fault))
+        self.define(&drop_trigger(table))?
+            .map_err(|fault| self.explain_on(table, fault))
     }
 
     /// A workspace's displaced rows, newest first.
@@ -138,19 +161,36 @@ impl Server {
             .and_then(|row| row.get::<_, Option<&str>>(3))
             .is_some_and(|text| text.starts_with("tgstate") && text != FORMAT)
         {
-            return Err(error!("{history} has a newer format than this tgstate reads").hint("upgrade tgstate"));
+            return Err(
+                error!("{history} has a newer format than this tgstate reads")
+                    .hint("upgrade tgstate"),
+            );
         }
-        Ok(rows.iter().map(|row| Displaced { id: row.get(0), time: row.get(1), by: row.get(2) }).collect())
+        Ok(rows
+            .iter()
+            .map(|row| Displaced {
+                id: row.get(0),
+                time: row.get(1),
+                by: row.get(2),
+            })
+            .collect())
     }
 
     pub fn read_displaced(&self, table: &Table, id: i64) -> Result<String> {
         let history = table.history();
-        let sql = format!("SELECT coalesce(data, '') FROM {} WHERE id = $1::bigint", history.sql());
+        let sql = format!(
+            "SELECT coalesce(data, '') FROM {} WHERE id = $1::bigint",
+            history.sql()
+        );
         let row = self.select(&history, &sql, &[&id.to_string()])?.pop();
-        row.map(|row| row.get(0)).ok_or_else(|| error!("{history} no longer has version {id}"))
+        row.map(|row| row.get(0))
+            .ok_or_else(|| error!("{history} no longer has version {id}"))
     }
 }
 
 fn drop_trigger(table: &Table) -> String {
-    format!("DROP FUNCTION IF EXISTS {}() CASCADE", table.history().sql())
+    format!(
+        "DROP FUNCTION IF EXISTS {}() CASCADE",
+        table.history().sql()
+    )
 }

@@ -33,7 +33,9 @@ impl Holder {
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lock = match self.key {
-            SHARED_CREATION_KEY => "the creation lock, which a first apply of any stack in the database takes",
+            SHARED_CREATION_KEY => {
+                "the creation lock, which a first apply of any stack in the database takes"
+            }
             ..0 => "the table's creation lock",
             _ => "the row lock",
         };
@@ -45,14 +47,21 @@ impl Table {
     /// What later OpenTofu holds until a workspace has a row: minus the FNV-1 hash of the names.
     fn creation_key(&self) -> i64 {
         let bytes = self.schema.bytes().chain([0]).chain(self.name.bytes());
-        -i64::from(bytes.fold(0x811c_9dc5_u32, |hash, byte| hash.wrapping_mul(0x0100_0193) ^ u32::from(byte)))
+        -i64::from(bytes.fold(0x811c_9dc5_u32, |hash, byte| {
+            hash.wrapping_mul(0x0100_0193) ^ u32::from(byte)
+        }))
     }
 
     /// Those of the rows of [`HELD`] that stand in the way of a write, the most particular first.
     pub(super) fn blockers(&self, id: Option<i64>, held: &[Row]) -> Vec<(i64, i32)> {
-        let keys = id.into_iter().chain([self.creation_key(), SHARED_CREATION_KEY]);
-        let held = held.iter().map(|row| (row.get(0), row.get::<_, Option<i32>>(1).unwrap_or_default()));
-        keys.flat_map(|key| held.clone().filter(move |(held, _)| *held == key)).collect()
+        let keys = id
+            .into_iter()
+            .chain([self.creation_key(), SHARED_CREATION_KEY]);
+        let held = held
+            .iter()
+            .map(|row| (row.get(0), row.get::<_, Option<i32>>(1).unwrap_or_default()));
+        keys.flat_map(|key| held.clone().filter(move |(held, _)| *held == key))
+            .collect()
     }
 }
 
@@ -63,7 +72,11 @@ impl Server {
         if held.is_empty() {
             return Ok(Vec::new());
         }
-        let id = self.select(table, &format!("SELECT id::bigint FROM {} WHERE name = $1", table.sql()), &[name])?;
+        let id = self.select(
+            table,
+            &format!("SELECT id::bigint FROM {} WHERE name = $1", table.sql()),
+            &[name],
+        )?;
         table
             .blockers(id.first().map(|row| row.get(0)), &held)
             .into_iter()
@@ -72,7 +85,11 @@ impl Server {
     }
 
     pub(super) fn holder(&self, (key, pid): (i64, i32)) -> Result<Holder> {
-        Ok(Holder { key, pid, who: self.describe(pid)? })
+        Ok(Holder {
+            key,
+            pid,
+            who: self.describe(pid)?,
+        })
     }
 
     fn describe(&self, pid: i32) -> Result<String> {
@@ -80,19 +97,33 @@ impl Server {
         let sql = "SELECT concat_ws(', ', 'user ' || usename, nullif(application_name, ''), 'from ' || host(client_addr), \
             'since ' || to_char(backend_start AT TIME ZONE 'UTC', 'YYYY-MM-DD\"T\"HH24:MI:SS\"Z\"')) \
             FROM pg_stat_activity WHERE pid = $1::int";
-        let details = self.query(sql, &[&pid.to_string()])?.pop().map(|row| format!(" ({})", row.get::<_, &str>(0)));
+        let details = self
+            .query(sql, &[&pid.to_string()])?
+            .pop()
+            .map(|row| format!(" ({})", row.get::<_, &str>(0)));
         Ok(format!("pid {pid}{}", details.unwrap_or_default()))
     }
 
     /// Words the failure of a statement on a table, naming the holder if it waited for one in vain.
     pub(super) fn explain_on(&self, table: &Table, fault: Fault) -> Error {
-        if !fault.is(&[SqlState::LOCK_NOT_AVAILABLE, SqlState::T_R_DEADLOCK_DETECTED]) {
+        if !fault.is(&[
+            SqlState::LOCK_NOT_AVAILABLE,
+            SqlState::T_R_DEADLOCK_DETECTED,
+        ]) {
             return self.explain(fault);
         }
         let sql = "SELECT pid FROM pg_locks WHERE relation = to_regclass($1) AND granted AND pid <> pg_backend_pid()";
-        let pid = self.query(sql, &[&table.sql()]).ok().and_then(|rows| rows.first()?.get::<_, Option<i32>>(0));
-        let holder = pid.and_then(|pid| self.describe(pid).ok()).unwrap_or_else(|| "another session".into());
-        Error::locked(format_args!("the table {table}"), format_args!("{holder}, in an open transaction"))
+        let pid = self
+            .query(sql, &[&table.sql()])
+            .ok()
+            .and_then(|rows| rows.first()?.get::<_, Option<i32>>(0));
+        let holder = pid
+            .and_then(|pid| self.describe(pid).ok())
+            .unwrap_or_else(|| "another session".into());
+        Error::locked(
+            format_args!("the table {table}"),
+            format_args!("{holder}, in an open transaction"),
+        )
     }
 
     /// Ends a holder's session, which is the only way to free its lock, unless it has let go meanwhile.
@@ -113,6 +144,15 @@ impl Server {
 #[cfg(test)]
 #[test]
 fn the_creation_key_is_opentofus() {
-    let key = |schema: &str| Table { schema: schema.into(), name: "states".into() }.creation_key();
-    assert_eq!([key("terraform_remote_state"), key("prod")], [-3_797_183_428, -3_441_187_796]);
+    let key = |schema: &str| {
+        Table {
+            schema: schema.into(),
+            name: "states".into(),
+        }
+        .creation_key()
+    };
+    assert_eq!(
+        [key("terraform_remote_state"), key("prod")],
+        [-3_797_183_428, -3_441_187_796]
+    );
 }

@@ -52,11 +52,27 @@ fn literal(text: &str) -> String {
 
 impl Server {
     pub fn new(info: ConnInfo, login: Option<Login>) -> Result<Self> {
-        let role = info.get("role").map(|role| format!("; SET LOCAL ROLE {}", quote(role))).unwrap_or_default();
-        let begin = format!("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'{role}");
-        let tls = info.tls()?.map(|tls| tls.config().map(Arc::new)).transpose()?;
+        let role = info
+            .get("role")
+            .map(|role| format!("; SET LOCAL ROLE {}", quote(role)))
+            .unwrap_or_default();
+        let begin =
+            format!("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'{role}");
+        let tls = info
+            .tls()?
+            .map(|tls| tls.config().map(Arc::new))
+            .transpose()?;
         let (idle, open, unreachable, has_lz4) = Default::default();
-        Ok(Self { info, login, begin, tls, idle, open, unreachable, has_lz4 })
+        Ok(Self {
+            info,
+            login,
+            begin,
+            tls,
+            idle,
+            open,
+            unreachable,
+            has_lz4,
+        })
     }
 
     /// The user and password that connections use.
@@ -64,9 +80,15 @@ impl Server {
         if let Some(login) = &self.login {
             return login(rejected).map(|(user, password)| (user, Some(password)));
         }
-        let user = self.info.get("user").map_or_else(env::username, String::from);
-        let password =
-            self.info.password.clone().map_or_else(|| self.info.filed_password(&user), |known| Ok(Some(known)))?;
+        let user = self
+            .info
+            .get("user")
+            .map_or_else(env::username, String::from);
+        let password = self
+            .info
+            .password
+            .clone()
+            .map_or_else(|| self.info.filed_password(&user), |known| Ok(Some(known)))?;
         Ok((user, password))
     }
 
@@ -77,7 +99,8 @@ impl Server {
     /// Closes the connections and forgets any failure, ahead of a long pause.
     pub fn disconnect(&self) {
         let idle = std::mem::take(&mut *lock(&self.idle));
-        idle.into_iter().for_each(|connection| self.discard(connection));
+        idle.into_iter()
+            .for_each(|connection| self.discard(connection));
         *lock(&self.unreachable) = None;
     }
 
@@ -105,7 +128,9 @@ impl Server {
             let error = match connected {
                 Ok(Ok(connection)) => return Ok(connection),
                 // Where the role may have few connections, ours are shared.
-                Ok(Err(fault)) if fault.is(&[SqlState::TOO_MANY_CONNECTIONS]) && (others > 0 || !full) => {
+                Ok(Err(fault))
+                    if fault.is(&[SqlState::TOO_MANY_CONNECTIONS]) && (others > 0 || !full) =>
+                {
                     full = true;
                     continue;
                 }
@@ -123,31 +148,36 @@ impl Server {
         };
         let credentials = self.credentials(None)?;
         let mut opened = open(&credentials);
-        if opened.as_ref().is_err_and(|fault| fault.is(&[SqlState::INVALID_PASSWORD, SqlState::PROTOCOL_VIOLATION]))
-            && let fresh = self.credentials(credentials.1.as_ref())?
+        if opened.as_ref().is_err_and(|fault| {
+            fault.is(&[SqlState::INVALID_PASSWORD, SqlState::PROTOCOL_VIOLATION])
+        }) && let fresh = self.credentials(credentials.1.as_ref())?
             && fresh != credentials
         {
             opened = open(&fresh);
         }
         let facts = "SELECT pg_is_in_recovery(), current_setting('server_encoding'), \
             current_setting('default_toast_compression', true) IS NOT NULL";
-        let (connection, row) =
-            match opened.and_then(|connection| Ok((connection.batch([Step::Query(facts, &[])])?, connection))) {
-                Ok(([mut rows], connection)) if !rows.is_empty() => (connection, rows.remove(0)),
-                Ok(_) => return Ok(Err(Fault::Silent)),
-                Err(fault) => return Ok(Err(fault)),
-            };
+        let (connection, row) = match opened
+            .and_then(|connection| Ok((connection.batch([Step::Query(facts, &[])])?, connection)))
+        {
+            Ok(([mut rows], connection)) if !rows.is_empty() => (connection, rows.remove(0)),
+            Ok(_) => return Ok(Err(Fault::Silent)),
+            Err(fault) => return Ok(Err(fault)),
+        };
         let label = self.info.label();
         if row.get(0) {
             return Err(
-                error!("PostgreSQL at {label} is a replica, whose locks exclude nobody").hint("connect to the primary")
+                error!("PostgreSQL at {label} is a replica, whose locks exclude nobody")
+                    .hint("connect to the primary"),
             );
         }
         if let encoding = row.get::<_, &str>(1)
             && encoding != "UTF8"
         {
-            return Err(error!("the database {label} has the encoding {encoding}, and state needs UTF8")
-                .hint("create it with `CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0`"));
+            return Err(error!(
+                "the database {label} has the encoding {encoding}, and state needs UTF8"
+            )
+            .hint("create it with `CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0`"));
         }
         if !row.get::<_, bool>(2) {
             self.has_lz4.get_or_init(|| false);
@@ -156,7 +186,10 @@ impl Server {
     }
 
     /// Runs `work`, which is safe to repeat, on a connection. If that is lost it runs once more on a new one.
-    fn session<T>(&self, work: impl Fn(&Connection) -> Result<T, Fault>) -> Result<Result<T, Fault>> {
+    fn session<T>(
+        &self,
+        work: impl Fn(&Connection) -> Result<T, Fault>,
+    ) -> Result<Result<T, Fault>> {
         let mut retried = false;
         loop {
             let connection = self.connection()?;
@@ -174,7 +207,11 @@ impl Server {
             // The others were opened to the same server, and have likely shared its fate.
             self.disconnect();
             match result {
-                Err(Fault::Silent) => return Err(lock(&self.unreachable).insert(self.explain(Fault::Silent)).clone()),
+                Err(Fault::Silent) => {
+                    return Err(lock(&self.unreachable)
+                        .insert(self.explain(Fault::Silent))
+                        .clone());
+                }
                 result if retried => return Ok(result),
                 _ => retried = true,
             }
@@ -184,19 +221,27 @@ impl Server {
     /// Runs one statement in a transaction of its own.
     fn try_query(&self, sql: &str, params: &[&str]) -> Result<Result<Vec<Row>, Fault>> {
         self.session(|connection| {
-            let [_, rows, _] =
-                connection.batch([Step::Run(&self.begin), Step::Query(sql, params), Step::Run("COMMIT")])?;
+            let [_, rows, _] = connection.batch([
+                Step::Run(&self.begin),
+                Step::Query(sql, params),
+                Step::Run("COMMIT"),
+            ])?;
             Ok(rows)
         })
     }
 
     fn query(&self, sql: &str, params: &[&str]) -> Result<Vec<Row>> {
-        self.try_query(sql, params)?.map_err(|fault| self.explain(fault))
+        self.try_query(sql, params)?
+            .map_err(|fault| self.explain(fault))
     }
 
     /// Runs statements in one transaction.
     fn try_run(&self, sql: &str) -> Result<Result<(), Fault>> {
-        self.session(|connection| connection.batch([Step::Run(&format!("{}; {sql}; COMMIT", self.begin))]).map(drop))
+        self.session(|connection| {
+            connection
+                .batch([Step::Run(&format!("{}; {sql}; COMMIT", self.begin))])
+                .map(drop)
+        })
     }
 
     fn explain(&self, fault: Fault) -> Error {
@@ -208,13 +253,15 @@ impl Server {
         match fault {
             Fault::Silent => unavailable("it did not answer in time"),
             Fault::Lost(why) if why.contains("password missing") => {
-                error!("PostgreSQL at {label} wants a password").hint("set PGPASSWORD, or use a ~/.pgpass of mode 0600")
+                error!("PostgreSQL at {label} wants a password")
+                    .hint("set PGPASSWORD, or use a ~/.pgpass of mode 0600")
             }
             Fault::Lost(why) | Fault::Sql(SqlState::CANNOT_CONNECT_NOW, why) => unavailable(&why),
             Fault::Tls(why) => error!("TLS to PostgreSQL at {label} failed: {why}")
                 .hint("check sslmode and sslrootcert; only sslmode=disable connects without TLS"),
             Fault::Sql(SqlState::INSUFFICIENT_PRIVILEGE, why) => {
-                error!("PostgreSQL at {label}: {why}").hint("`tgstate doctor` prints the grants that are missing")
+                error!("PostgreSQL at {label}: {why}")
+                    .hint("`tgstate doctor` prints the grants that are missing")
             }
             Fault::Sql(_, why) => error!("PostgreSQL at {label}: {why}"),
         }

@@ -53,11 +53,21 @@ impl Server {
     }
 
     fn rows_of(&self, table: &Table, result: Result<Vec<Row>, Fault>) -> Result<Vec<Row>> {
-        result.or_else(|fault| if fault.is(&ABSENT) { Ok(Vec::new()) } else { Err(self.explain_on(table, fault)) })
+        result.or_else(|fault| {
+            if fault.is(&ABSENT) {
+                Ok(Vec::new())
+            } else {
+                Err(self.explain_on(table, fault))
+            }
+        })
     }
 
     pub fn names(&self, table: &Table) -> Result<Vec<String>> {
-        Ok(self.select(table, &names_sql(table), &[])?.iter().map(|row| row.get(0)).collect())
+        Ok(self
+            .select(table, &names_sql(table), &[])?
+            .iter()
+            .map(|row| row.get(0))
+            .collect())
     }
 
     pub fn read(&self, table: &Table, name: &str) -> Result<Option<String>> {
@@ -67,7 +77,11 @@ impl Server {
     /// Carries a change out and reads it back. Returns `false`, with nothing changed, if the row is no longer `from`.
     pub fn swap(&self, swap: &Swap<'_>, catalog: &Catalog) -> Result<bool> {
         let Swap { table, name, .. } = *swap;
-        let keeper = if swap.keep == Keep::No { None } else { self.keeper(table, catalog)? };
+        let keeper = if swap.keep == Keep::No {
+            None
+        } else {
+            self.keeper(table, catalog)?
+        };
         match (&keeper, swap.keep) {
             (None, Keep::Must) => {
                 return Err(error!(
@@ -75,17 +89,24 @@ impl Server {
                     table.history()
                 )
                 .refused("denied")
-                .hint(format!("run this as the owner of {table}, with CREATE on its schema")));
+                .hint(format!(
+                    "run this as the owner of {table}, with CREATE on its schema"
+                )));
             }
             (None, Keep::IfAllowed) => {
-                warning!("this role cannot write {}, so the old row is kept in this clone only", table.history())
+                warning!(
+                    "this role cannot write {}, so the old row is kept in this clone only",
+                    table.history()
+                )
             }
             _ => {}
         }
-        let digests = [swap.from, swap.to].map(|text| text.map(|text| Sha256::digest(text).to_vec()));
+        let digests =
+            [swap.from, swap.to].map(|text| text.map(|text| Sha256::digest(text).to_vec()));
         let compression = self.compression()?;
-        let attempt =
-            self.session(|connection| self.attempt(connection, swap, &digests, keeper.as_deref(), compression))?;
+        let attempt = self.session(|connection| {
+            self.attempt(connection, swap, &digests, keeper.as_deref(), compression)
+        })?;
         match attempt.map_err(|fault| self.explain_on(table, fault))? {
             Attempt::Done => Ok(true),
             Attempt::Changed => Ok(false),
@@ -106,7 +127,11 @@ impl Server {
             let found = !self.query(sql, &[])?.is_empty();
             self.has_lz4.get_or_init(|| found);
         }
-        Ok(if self.has_lz4.get() == Some(&true) { "SET LOCAL default_toast_compression = lz4;" } else { "" })
+        Ok(if self.has_lz4.get() == Some(&true) {
+            "SET LOCAL default_toast_compression = lz4;"
+        } else {
+            ""
+        })
     }
 
     fn attempt(
@@ -125,20 +150,32 @@ impl Server {
              LOCK TABLE {table} IN ACCESS EXCLUSIVE MODE",
             self.begin
         );
-        let inspect =
-            format!("SELECT {DIGEST}, id::bigint, pg_try_advisory_xact_lock(id::bigint) FROM {table} WHERE name = $1");
+        let inspect = format!(
+            "SELECT {DIGEST}, id::bigint, pg_try_advisory_xact_lock(id::bigint) FROM {table} WHERE name = $1"
+        );
         let digest = |rows: &[Row]| rows.first().map(|row| row.get::<_, Vec<u8>>(0));
-        let unlocked = |rows: &[Row]| rows.first().filter(|row| !row.get::<_, bool>(2)).map(|row| (row.get(1), 0));
+        let unlocked = |rows: &[Row]| {
+            rows.first()
+                .filter(|row| !row.get::<_, bool>(2))
+                .map(|row| (row.get(1), 0))
+        };
         let give_up = |attempt| connection.batch([Step::Run("ROLLBACK")]).map(|_| attempt);
 
-        let [_, held, found] =
-            connection.batch([Step::Run(&begin), Step::Query(HELD, &[]), Step::Query(&inspect, &key)])?;
+        let [_, held, found] = connection.batch([
+            Step::Run(&begin),
+            Step::Query(HELD, &[]),
+            Step::Query(&inspect, &key),
+        ])?;
         // This is also how a second attempt finds that the first one's answer was lost after its commit.
         if digest(&found) == *to {
             return give_up(Attempt::Done);
         }
-        if let Some(blocker) =
-            swap.table.blockers(found.first().map(|row| row.get(1)), &held).first().copied().or(unlocked(&found))
+        if let Some(blocker) = swap
+            .table
+            .blockers(found.first().map(|row| row.get(1)), &held)
+            .first()
+            .copied()
+            .or(unlocked(&found))
         {
             return give_up(Attempt::Blocked(blocker));
         }
@@ -147,12 +184,25 @@ impl Server {
         }
 
         let (change, params) = match (swap.from, swap.to) {
-            (None, Some(data)) => (format!("INSERT INTO {table} (name, data) VALUES ($1, $2)"), vec![swap.name, data]),
-            (Some(_), Some(data)) => (format!("UPDATE {table} SET data = $2 WHERE name = $1"), vec![swap.name, data]),
-            (_, None) => (format!("DELETE FROM {table} WHERE name = $1"), vec![swap.name]),
+            (None, Some(data)) => (
+                format!("INSERT INTO {table} (name, data) VALUES ($1, $2)"),
+                vec![swap.name, data],
+            ),
+            (Some(_), Some(data)) => (
+                format!("UPDATE {table} SET data = $2 WHERE name = $1"),
+                vec![swap.name, data],
+            ),
+            (_, None) => (
+                format!("DELETE FROM {table} WHERE name = $1"),
+                vec![swap.name],
+            ),
         };
         let keep = keeper.map_or(Step::Run(""), |sql| Step::Query(sql, &key));
-        let [_, _, written] = connection.batch([keep, Step::Query(&change, &params), Step::Query(&inspect, &key)])?;
+        let [_, _, written] = connection.batch([
+            keep,
+            Step::Query(&change, &params),
+            Step::Query(&inspect, &key),
+        ])?;
         if let Some(blocker) = unlocked(&written) {
             return give_up(Attempt::Blocked(blocker));
         }
@@ -163,18 +213,31 @@ impl Server {
         crash_point();
         let read_back = format!("SELECT {DIGEST} FROM {table} WHERE name = $1");
         let next = format!("COMMIT; {}; SET LOCAL lock_timeout = '8s'", self.begin);
-        let [_, stored, _] =
-            connection.batch([Step::Run(&next), Step::Query(&read_back, &key), Step::Run("COMMIT")])?;
+        let [_, stored, _] = connection.batch([
+            Step::Run(&next),
+            Step::Query(&read_back, &key),
+            Step::Run("COMMIT"),
+        ])?;
         crash_point();
-        Ok(if digest(&stored) == *to { Attempt::Done } else { Attempt::Garbled })
+        Ok(if digest(&stored) == *to {
+            Attempt::Done
+        } else {
+            Attempt::Garbled
+        })
     }
 
     /// A view of all tables as of one instant, which takes no state lock.
     pub fn snapshot(&self) -> Result<Snapshot<'_>> {
         let connection = self.connection()?;
-        let begin = self.begin.replace("READ COMMITTED", "REPEATABLE READ READ ONLY").replace("'2s'", "'8s'");
+        let begin = self
+            .begin
+            .replace("READ COMMITTED", "REPEATABLE READ READ ONLY")
+            .replace("'2s'", "'8s'");
         let begun = connection.batch([Step::Run(&format!("{begin}; SELECT 1; SAVEPOINT clean"))]);
-        let snapshot = Snapshot { server: self, connection: Mutex::new(Some(connection)) };
+        let snapshot = Snapshot {
+            server: self,
+            connection: Mutex::new(Some(connection)),
+        };
         begun.map(|_| snapshot).map_err(|fault| self.explain(fault))
     }
 }
@@ -190,16 +253,25 @@ impl Snapshot<'_> {
         let mut connection = lock(&self.connection);
         // Going back to the savepoint clears any error, and frees the table for writers.
         let steps = [Step::Query(sql, params), Step::Run("ROLLBACK TO clean")];
-        let result = connection.as_ref().map_or(Err(Fault::Silent), |connection| connection.batch(steps));
+        let result = connection
+            .as_ref()
+            .map_or(Err(Fault::Silent), |connection| connection.batch(steps));
         if matches!(result, Err(Fault::Silent)) {
-            connection.take().into_iter().for_each(|connection| self.server.discard(connection));
+            connection
+                .take()
+                .into_iter()
+                .for_each(|connection| self.server.discard(connection));
         }
         drop(connection);
         self.server.rows_of(table, result.map(|[rows, _]| rows))
     }
 
     pub fn names(&self, table: &Table) -> Result<Vec<String>> {
-        Ok(self.select(table, &names_sql(table), &[])?.iter().map(|row| row.get(0)).collect())
+        Ok(self
+            .select(table, &names_sql(table), &[])?
+            .iter()
+            .map(|row| row.get(0))
+            .collect())
     }
 
     pub fn read(&self, table: &Table, name: &str) -> Result<Option<String>> {
@@ -217,11 +289,17 @@ impl Drop for Snapshot<'_> {
 }
 
 fn names_sql(table: &Table) -> String {
-    format!("SELECT name::text FROM {} WHERE name IS NOT NULL ORDER BY name", table.sql())
+    format!(
+        "SELECT name::text FROM {} WHERE name IS NOT NULL ORDER BY name",
+        table.sql()
+    )
 }
 
 fn data_sql(table: &Table) -> String {
-    format!("SELECT coalesce(data, '')::text FROM {} WHERE name = $1", table.sql())
+    format!(
+        "SELECT coalesce(data, '')::text FROM {} WHERE name = $1",
+        table.sql()
+    )
 }
 
 fn only(table: &Table, rows: Vec<Row>) -> Result<Option<String>> {

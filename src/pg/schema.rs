@@ -48,8 +48,10 @@ impl Table {
             }
         }
         if self.schema.starts_with("pg_") {
-            return Err(error!("PostgreSQL reserves the schema name `{}`", self.schema)
-                .hint("choose one without the prefix pg_"));
+            return Err(
+                error!("PostgreSQL reserves the schema name `{}`", self.schema)
+                    .hint("choose one without the prefix pg_"),
+            );
         }
         Ok(())
     }
@@ -76,37 +78,62 @@ impl Server {
             WHERE n.nspname = ANY (ARRAY[$1, 'public']::name[])";
         let history = table.history();
         let mut catalog = Catalog::default();
-        for row in self.query(sql, &[&table.schema, &table.name, &history.name, "global_states_id_seq"])? {
-            let (ours, name, trigger): (bool, Option<&str>, Vec<bool>) = (row.get(0), row.get(1), row.get(5));
+        for row in self.query(
+            sql,
+            &[
+                &table.schema,
+                &table.name,
+                &history.name,
+                "global_states_id_seq",
+            ],
+        )? {
+            let (ours, name, trigger): (bool, Option<&str>, Vec<bool>) =
+                (row.get(0), row.get(1), row.get(5));
             catalog.schema |= ours;
-            catalog.sequence |= name == Some("global_states_id_seq") && (!ours || table.schema == "public");
+            catalog.sequence |=
+                name == Some("global_states_id_seq") && (!ours || table.schema == "public");
             catalog.trigger_elsewhere |= !trigger.is_empty();
             if ours && name == Some(&table.name) {
                 (catalog.table, catalog.trigger) = (true, trigger == [true]);
             }
             if ours && name == Some(&history.name) {
-                (catalog.history, catalog.may_keep, catalog.may_prune) = (true, row.get(3), row.get(4));
+                (catalog.history, catalog.may_keep, catalog.may_prune) =
+                    (true, row.get(3), row.get(4));
             }
         }
         Ok(catalog)
     }
 
     /// Creates what `catalog` lacks. With `dry_run`, only checks that the settings allow it.
-    pub fn create(&self, table: &Table, catalog: &Catalog, allowed: &Creation<'_>, dry_run: bool) -> Result<()> {
+    pub fn create(
+        &self,
+        table: &Table,
+        catalog: &Catalog,
+        allowed: &Creation<'_>,
+        dry_run: bool,
+    ) -> Result<()> {
         if catalog.table {
             return Ok(());
         }
         if !allowed.table || !(allowed.schema || catalog.schema) {
-            let (what, setting) =
-                if allowed.table { (table.schema.clone(), "schema") } else { (table.to_string(), "table") };
-            return Err(error!("the {setting} {what} does not exist, and skip_{setting}_creation is set")
-                .hint("have an administrator create it; `tgstate doctor` prints the statements"));
+            let (what, setting) = if allowed.table {
+                (table.schema.clone(), "schema")
+            } else {
+                (table.to_string(), "table")
+            };
+            return Err(error!(
+                "the {setting} {what} does not exist, and skip_{setting}_creation is set"
+            )
+            .hint("have an administrator create it; `tgstate doctor` prints the statements"));
         }
         if dry_run {
             return Ok(());
         }
         // The row's own commit comes later in the log, and makes this one durable with it.
-        let sql = format!("SET LOCAL synchronous_commit = off; {}", definition(table, catalog, allowed.index));
+        let sql = format!(
+            "SET LOCAL synchronous_commit = off; {}",
+            definition(table, catalog, allowed.index)
+        );
         self.define(&sql)?.map_err(|fault| self.explain(fault))
     }
 
@@ -136,7 +163,14 @@ impl Server {
                 AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') \
                 AND 3 = (SELECT count(*) FROM pg_attribute a WHERE a.attrelid = c.oid \
                     AND (a.attname = 'id' OR a.attname IN ('name', 'data') AND a.atttypid = 'text'::regtype)) ORDER BY 1, 2";
-        Ok(self.query(sql, &[])?.iter().map(|row| Table { schema: row.get(0), name: row.get(1) }).collect())
+        Ok(self
+            .query(sql, &[])?
+            .iter()
+            .map(|row| Table {
+                schema: row.get(0),
+                name: row.get(1),
+            })
+            .collect())
     }
 
     /// The statements that an administrator must run before tgstate and the engines can use the table.
@@ -150,34 +184,72 @@ impl Server {
                 (SELECT bool_and(has_table_privilege(oid, p)) FROM c, unnest('{SELECT,INSERT,UPDATE}'::text[]) p), \
                 (SELECT pg_has_role(relowner, 'USAGE') FROM c), (SELECT has_sequence_privilege(oid, 'USAGE') FROM s)";
         let catalog = self.catalog(table)?;
-        let Some(row) = self.query(sql, &[&table.schema, &table.name])?.pop() else { return Ok(Vec::new()) };
+        let Some(row) = self.query(sql, &[&table.schema, &table.name])?.pop() else {
+            return Ok(Vec::new());
+        };
         let (role, database, schema, name): (&str, &str, _, _) =
             (row.get(0), row.get(1), quote(&table.schema), table.sql());
         let lacks = |column| row.get::<_, Option<bool>>(column) == Some(false);
         let by_hand = self.create(table, &catalog, allowed, true).is_err();
         let needed = [
             (by_hand, definition(table, &catalog, Some("states_by_name"))),
-            (!catalog.schema && !by_hand && lacks(2), format!("GRANT CREATE ON DATABASE {database} TO {role}")),
-            (allowed.table && lacks(3), format!("GRANT CREATE ON SCHEMA public TO {role}")),
-            (lacks(4) || by_hand, format!("GRANT USAGE ON SCHEMA {schema} TO {role}")),
-            (allowed.table && lacks(5), format!("GRANT CREATE ON SCHEMA {schema} TO {role}")),
-            (lacks(6) || by_hand, format!("GRANT SELECT, INSERT, UPDATE ON {name} TO {role}")),
-            (allowed.index.is_some() && lacks(7), format!("ALTER TABLE {name} OWNER TO {role}")),
-            (lacks(8) || by_hand, format!("GRANT USAGE ON SEQUENCE {SEQUENCE} TO {role}")),
+            (
+                !catalog.schema && !by_hand && lacks(2),
+                format!("GRANT CREATE ON DATABASE {database} TO {role}"),
+            ),
+            (
+                allowed.table && lacks(3),
+                format!("GRANT CREATE ON SCHEMA public TO {role}"),
+            ),
+            (
+                lacks(4) || by_hand,
+                format!("GRANT USAGE ON SCHEMA {schema} TO {role}"),
+            ),
+            (
+                allowed.table && lacks(5),
+                format!("GRANT CREATE ON SCHEMA {schema} TO {role}"),
+            ),
+            (
+                lacks(6) || by_hand,
+                format!("GRANT SELECT, INSERT, UPDATE ON {name} TO {role}"),
+            ),
+            (
+                allowed.index.is_some() && lacks(7),
+                format!("ALTER TABLE {name} OWNER TO {role}"),
+            ),
+            (
+                lacks(8) || by_hand,
+                format!("GRANT USAGE ON SEQUENCE {SEQUENCE} TO {role}"),
+            ),
         ];
-        Ok(needed.into_iter().filter(|(missing, _)| *missing).map(|(_, statement)| statement + ";").collect())
+        Ok(needed
+            .into_iter()
+            .filter(|(missing, _)| *missing)
+            .map(|(_, statement)| statement + ";")
+            .collect())
     }
 }
 
 /// Statements for what is missing. Even with `IF NOT EXISTS`, naming what exists takes a privilege.
 fn definition(table: &Table, catalog: &Catalog, index: Option<&str>) -> String {
     let name = table.sql();
-    let columns = format!("id bigint NOT NULL DEFAULT nextval('{SEQUENCE}') PRIMARY KEY, name text UNIQUE, data text");
+    let columns = format!(
+        "id bigint NOT NULL DEFAULT nextval('{SEQUENCE}') PRIMARY KEY, name text UNIQUE, data text"
+    );
     let statements = [
         (!catalog.schema).then(|| format!("CREATE SCHEMA IF NOT EXISTS {}", quote(&table.schema))),
         (!catalog.sequence).then(|| format!("CREATE SEQUENCE IF NOT EXISTS {SEQUENCE} AS bigint")),
         Some(format!("CREATE TABLE IF NOT EXISTS {name} ({columns})")),
-        index.map(|index| format!("CREATE UNIQUE INDEX IF NOT EXISTS {} ON {name} (name)", quote(index))),
+        index.map(|index| {
+            format!(
+                "CREATE UNIQUE INDEX IF NOT EXISTS {} ON {name} (name)",
+                quote(index)
+            )
+        }),
     ];
-    statements.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    statements
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join("; ")
 }

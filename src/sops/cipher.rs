@@ -32,11 +32,23 @@ pub struct Cipher {
 impl Cipher {
     pub fn new(key: &DataKey) -> Self {
         let gcm = AesGcm::new((&**key).into());
-        Self { key: key.clone(), gcm, base64: Simd::standard(PAD), nonces: Vec::new(), buffer: Vec::new() }
+        Self {
+            key: key.clone(),
+            gcm,
+            base64: Simd::standard(PAD),
+            nonces: Vec::new(),
+            buffer: Vec::new(),
+        }
     }
 
     /// Appends the encrypted form, without quotes.
-    pub fn encrypt(&mut self, out: &mut Vec<u8>, plaintext: &[u8], aad: &[u8], kind: &str) -> Result<()> {
+    pub fn encrypt(
+        &mut self,
+        out: &mut Vec<u8>,
+        plaintext: &[u8],
+        aad: &[u8],
+        kind: &str,
+    ) -> Result<()> {
         let nonce = loop {
             if let Some(nonce) = self.nonces.pop() {
                 break nonce;
@@ -51,13 +63,21 @@ impl Cipher {
             .gcm
             .encrypt_inout_detached(&nonce.into(), aad, self.buffer.as_mut_slice().into())
             .context("cannot encrypt")?;
-        for (label, bytes) in [(PREFIX, &self.buffer[..]), (",iv:", &nonce), (",tag:", &tag)] {
+        for (label, bytes) in [
+            (PREFIX, &self.buffer[..]),
+            (",iv:", &nonce),
+            (",tag:", &tag),
+        ] {
             out.extend_from_slice(label.as_bytes());
             let start = out.len();
             out.resize(start + bytes.len().div_ceil(3) * 4, 0);
-            self.base64.encode_slice(bytes, &mut out[start..]).context("cannot encode")?;
+            self.base64
+                .encode_slice(bytes, &mut out[start..])
+                .context("cannot encode")?;
         }
-        [",type:", kind, "]"].iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+        [",type:", kind, "]"]
+            .iter()
+            .for_each(|part| out.extend_from_slice(part.as_bytes()));
         Ok(())
     }
 
@@ -78,17 +98,26 @@ impl Cipher {
         let (tag_text, rest) = field(rest, ",tag:", b',')?;
         let (kind, _) = field(rest, ",type:", b']')?;
         let (mut nonce, mut tag) = ([0; NONCE + 1], [0; 18]);
-        let nonce = STANDARD.decode_slice(nonce_text, &mut nonce).ok().map(|length| &nonce[..length])?;
-        let tag = STANDARD.decode_slice(tag_text, &mut tag).ok().and_then(|length| tag[..length].try_into().ok())?;
+        let nonce = STANDARD
+            .decode_slice(nonce_text, &mut nonce)
+            .ok()
+            .map(|length| &nonce[..length])?;
+        let tag = STANDARD
+            .decode_slice(tag_text, &mut tag)
+            .ok()
+            .and_then(|length| tag[..length].try_into().ok())?;
         self.buffer.clear();
         self.base64.decode_vec(data, &mut self.buffer).ok()?;
         let buffer = self.buffer.as_mut_slice().into();
         match nonce.try_into() {
             Ok(nonce) => self.gcm.decrypt_inout_detached(nonce, aad, buffer, tag),
             // Other writers use GCM's usual 12 bytes, which sops reads too.
-            Err(_) => {
-                Aes256Gcm::new((&*self.key).into()).decrypt_inout_detached(nonce.try_into().ok()?, aad, buffer, tag)
-            }
+            Err(_) => Aes256Gcm::new((&*self.key).into()).decrypt_inout_detached(
+                nonce.try_into().ok()?,
+                aad,
+                buffer,
+                tag,
+            ),
         }
         .ok()?;
         Some((&self.buffer, kind))

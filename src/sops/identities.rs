@@ -37,7 +37,11 @@ pub struct Identities {
 }
 
 pub fn default_key_file() -> Option<PathBuf> {
-    let config = if cfg!(target_os = "macos") { "Library/Application Support" } else { ".config" };
+    let config = if cfg!(target_os = "macos") {
+        "Library/Application Support"
+    } else {
+        ".config"
+    };
     env::var("XDG_CONFIG_HOME")
         .map(PathBuf::from)
         .or_else(|| env::in_home(config))
@@ -45,31 +49,53 @@ pub fn default_key_file() -> Option<PathBuf> {
 }
 
 fn is_encrypted(content: &[u8]) -> bool {
-    content.starts_with(b"age-encryption.org/") || content.trim_ascii_start().starts_with(b"-----BEGIN AGE")
+    content.starts_with(b"age-encryption.org/")
+        || content.trim_ascii_start().starts_with(b"-----BEGIN AGE")
 }
 
 impl Identities {
     pub(super) fn unwrap(&self, entries: &[AgeEntry]) -> Option<Share> {
         let at_hand = self.at_hand.get_or_init(|| self.parse_all(false));
-        entries.iter().find_map(|entry| self.unwrap_with(at_hand, entry)).or_else(|| {
-            let _terminal = lock(&self.terminal);
-            entries.iter().find_map(|entry| self.unwrap_with(&self.particular(&entry.recipient), entry)).or_else(|| {
-                let mut native = entries.iter().filter(|entry| !entry.recipient.starts_with("ssh-"));
-                native.find_map(|entry| self.unwrap_with(self.interactive.get_or_init(|| self.parse_all(true)), entry))
+        entries
+            .iter()
+            .find_map(|entry| self.unwrap_with(at_hand, entry))
+            .or_else(|| {
+                let _terminal = lock(&self.terminal);
+                entries
+                    .iter()
+                    .find_map(|entry| self.unwrap_with(&self.particular(&entry.recipient), entry))
+                    .or_else(|| {
+                        let mut native = entries
+                            .iter()
+                            .filter(|entry| !entry.recipient.starts_with("ssh-"));
+                        native.find_map(|entry| {
+                            self.unwrap_with(
+                                self.interactive.get_or_init(|| self.parse_all(true)),
+                                entry,
+                            )
+                        })
+                    })
             })
-        })
     }
 
     /// The public keys of the age keys at hand.
     pub fn public_keys(&self) -> Vec<String> {
-        let texts = self.sources().iter().filter_map(|(_, content)| fs::decode(content.to_vec()).ok());
+        let texts = self
+            .sources()
+            .iter()
+            .filter_map(|(_, content)| fs::decode(content.to_vec()).ok());
         let mut public = Vec::new();
         for text in texts {
-            for file in words(&text).filter_map(|word| IdentityFile::from_buffer(word.as_bytes()).ok()) {
+            for file in
+                words(&text).filter_map(|word| IdentityFile::from_buffer(word.as_bytes()).ok())
+            {
                 let _ = file.write_recipients_file(&mut public);
             }
         }
-        String::from_utf8_lossy(&public).lines().map(String::from).collect()
+        String::from_utf8_lossy(&public)
+            .lines()
+            .map(String::from)
+            .collect()
     }
 
     /// Whether the user has set any key up, usable or not.
@@ -79,44 +105,64 @@ impl Identities {
 
     /// Why no key served.
     pub(super) fn problems(&self) -> Vec<String> {
-        let names: Vec<_> = self.sources().iter().map(|(name, _)| name.as_str()).collect();
+        let names: Vec<_> = self
+            .sources()
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .collect();
         let tried = if names.is_empty() {
             "no age key was found".into()
         } else {
             format!("no age key in {} matches", names.join(" or "))
         };
-        std::iter::once(tried).chain(lock(&self.problems).iter().cloned()).collect()
+        std::iter::once(tried)
+            .chain(lock(&self.problems).iter().cloned())
+            .collect()
     }
 
     fn noting<T>(&self, result: Result<T>) -> Option<T> {
-        result.map_err(|error| lock(&self.problems).insert(error.message)).ok()
+        result
+            .map_err(|error| lock(&self.problems).insert(error.message))
+            .ok()
     }
 
     fn unwrap_with(&self, keys: &Keys, entry: &AgeEntry) -> Option<Share> {
         keys.iter().find_map(|key| {
-            let decryptor = Decryptor::new_buffered(ArmoredReader::new(entry.enc.as_bytes())).ok()?;
+            let decryptor =
+                Decryptor::new_buffered(ArmoredReader::new(entry.enc.as_bytes())).ok()?;
             let reader = match decryptor.decrypt(std::iter::once(&**key as &dyn age::Identity)) {
                 Err(age::DecryptError::NoMatchingKeys) => return None,
                 result => self.noting(result.context("an age key failed"))?,
             };
             let mut secret = Share::default();
-            reader.take(64).read_to_end(&mut secret).ok().map(|_| secret)
+            reader
+                .take(64)
+                .read_to_end(&mut secret)
+                .ok()
+                .map(|_| secret)
         })
     }
 
     fn sources(&self) -> &[Source] {
         self.sources.get_or_init(|| {
-            let variable = env::var("SOPS_AGE_KEY").map(|text| ("SOPS_AGE_KEY".into(), Zeroizing::new(text.into())));
+            let variable = env::var("SOPS_AGE_KEY")
+                .map(|text| ("SOPS_AGE_KEY".into(), Zeroizing::new(text.into())));
             let files = env::var("SOPS_AGE_KEY_FILE")
                 .map(PathBuf::from)
                 .into_iter()
                 .chain(default_key_file().filter(|file| fs::present(file)));
-            variable.into_iter().chain(files.filter_map(|file| self.noting(read(file)))).collect()
+            variable
+                .into_iter()
+                .chain(files.filter_map(|file| self.noting(read(file))))
+                .collect()
         })
     }
 
     fn parse_all(&self, interactive: bool) -> Keys {
-        self.sources().iter().flat_map(|source| self.parse(source, interactive)).collect()
+        self.sources()
+            .iter()
+            .flat_map(|source| self.parse(source, interactive))
+            .collect()
     }
 
     /// The keys at hand in a source, or else its plugins and what its passphrase protects.
@@ -124,19 +170,29 @@ impl Identities {
         let unlock = || {
             let decryptor = Decryptor::new(ArmoredReader::new(content.as_slice())).context(name)?;
             let locked = age::encrypted::EncryptedIdentity::new(decryptor, UiCallbacks, None);
-            let locked = locked.ok_or_else(|| error!("{name} is encrypted, but not with a passphrase"))?;
-            locked.decrypt(Some(name)).and_then(IdentityFile::into_identities).context(name)
+            let locked =
+                locked.ok_or_else(|| error!("{name} is encrypted, but not with a passphrase"))?;
+            locked
+                .decrypt(Some(name))
+                .and_then(IdentityFile::into_identities)
+                .context(name)
         };
         if is_encrypted(content) {
-            return interactive.then(|| self.noting(unlock())).flatten().unwrap_or_default();
+            return interactive
+                .then(|| self.noting(unlock()))
+                .flatten()
+                .unwrap_or_default();
         }
         let text = Zeroizing::new(
-            self.noting(fs::decode(content.to_vec()).map_err(|error| error.within(name))).unwrap_or_default(),
+            self.noting(fs::decode(content.to_vec()).map_err(|error| error.within(name)))
+                .unwrap_or_default(),
         );
         let key = |word: &str| {
             let file = IdentityFile::from_buffer(word.as_bytes())
                 .map_err(|_| error!("{name} has a line that is not an age key"))?;
-            file.with_callbacks(UiCallbacks).into_identities().context(name)
+            file.with_callbacks(UiCallbacks)
+                .into_identities()
+                .context(name)
         };
         words(&text)
             .filter(|word| word.starts_with("AGE-PLUGIN-") == interactive)
@@ -149,26 +205,42 @@ impl Identities {
         self.particular.get(recipient.into(), || {
             let output = |variable| self.noting(run(variable, env::var(variable)?, recipient));
             if !recipient.starts_with("ssh-") {
-                let keys = output("SOPS_AGE_KEY_CMD").map(|source| [false, true].map(|kind| self.parse(&source, kind)));
+                let keys = output("SOPS_AGE_KEY_CMD")
+                    .map(|source| [false, true].map(|kind| self.parse(&source, kind)));
                 return Arc::new(keys.into_iter().flatten().flatten().collect());
             }
-            let defaults =
-                [".ssh/id_ed25519", ".ssh/id_rsa"].into_iter().filter_map(env::in_home).filter(|file| file.exists());
-            let files = env::var("SOPS_AGE_SSH_PRIVATE_KEY_FILE").map(PathBuf::from).into_iter().chain(defaults);
+            let defaults = [".ssh/id_ed25519", ".ssh/id_rsa"]
+                .into_iter()
+                .filter_map(env::in_home)
+                .filter(|file| file.exists());
+            let files = env::var("SOPS_AGE_SSH_PRIVATE_KEY_FILE")
+                .map(PathBuf::from)
+                .into_iter()
+                .chain(defaults);
             let command = std::iter::once_with(|| output("SOPS_AGE_SSH_PRIVATE_KEY_CMD")).flatten();
-            let mut sources = files.filter_map(|file| self.noting(read(file))).chain(command);
-            Arc::new(sources.find_map(|source| self.noting(ssh_key(&source, recipient))?).into_iter().collect())
+            let mut sources = files
+                .filter_map(|file| self.noting(read(file)))
+                .chain(command);
+            Arc::new(
+                sources
+                    .find_map(|source| self.noting(ssh_key(&source, recipient))?)
+                    .into_iter()
+                    .collect(),
+            )
         })
     }
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().filter(|line| !line.trim_start().starts_with('#')).flat_map(str::split_whitespace)
+    text.lines()
+        .filter(|line| !line.trim_start().starts_with('#'))
+        .flat_map(str::split_whitespace)
 }
 
 fn read(path: PathBuf) -> Result<Source> {
     let mut content = Zeroizing::new(Vec::new());
-    let read = std::fs::File::open(&path).and_then(|file| file.take(fs::CONFIG_LIMIT).read_to_end(&mut content));
+    let read = std::fs::File::open(&path)
+        .and_then(|file| file.take(fs::CONFIG_LIMIT).read_to_end(&mut content));
     // The variable may hold the key itself by mistake.
     let name = Some(path.display().to_string())
         .filter(|name| !name.contains("AGE-SECRET-KEY"))
@@ -179,7 +251,9 @@ fn read(path: PathBuf) -> Result<Source> {
 
 fn run(variable: &str, line: &str, recipient: &str) -> Result<Source> {
     let words = shell_words::split(line).context(variable)?;
-    let (program, args) = words.split_first().ok_or_else(|| error!("{variable} is blank"))?;
+    let (program, args) = words
+        .split_first()
+        .ok_or_else(|| error!("{variable} is blank"))?;
     let output = Command::new(program)
         .args(args)
         .env("SOPS_AGE_RECIPIENT", recipient)
@@ -196,16 +270,26 @@ fn run(variable: &str, line: &str, recipient: &str) -> Result<Source> {
 
 /// The SSH key in a source, if it is the recipient's.
 #[expect(deprecated, reason = "age marks SSH keys so, and sops users have them")]
-fn ssh_key((name, content): &Source, recipient: &str) -> Result<Option<Box<dyn age::Identity + Send + Sync>>> {
+fn ssh_key(
+    (name, content): &Source,
+    recipient: &str,
+) -> Result<Option<Box<dyn age::Identity + Send + Sync>>> {
     use age::ssh::{Identity, Recipient};
     let text = Zeroizing::new(fs::decode(content.to_vec())?);
     let key = Identity::from_buffer(text.as_bytes(), Some(name.clone()))
         .map_err(|_| error!("{name} is not an SSH private key"))?;
-    if !Recipient::try_from(key.clone()).is_ok_and(|public| recipient.starts_with(&public.to_string())) {
+    if !Recipient::try_from(key.clone())
+        .is_ok_and(|public| recipient.starts_with(&public.to_string()))
+    {
         return Ok(None);
     }
-    let Identity::Encrypted(locked) = key else { return Ok(Some(Box::new(key))) };
+    let Identity::Encrypted(locked) = key else {
+        return Ok(Some(Box::new(key)));
+    };
     let passphrase = UiCallbacks.request_passphrase(&format!("Passphrase for {name}"));
-    let passphrase = passphrase.ok_or_else(|| error!("{name} needs a passphrase, and there is no terminal"))?;
-    Ok(Some(Box::new(Identity::from(locked.decrypt(passphrase).context(name)?))))
+    let passphrase =
+        passphrase.ok_or_else(|| error!("{name} needs a passphrase, and there is no terminal"))?;
+    Ok(Some(Box::new(Identity::from(
+        locked.decrypt(passphrase).context(name)?,
+    ))))
 }

@@ -38,7 +38,11 @@ impl Opened {
         // A key from a clock that runs a little ahead is new; one from far in the future would never expire.
         let age = Timestamp::now().as_second().abs_diff(record.key_created);
         let keys = self.envelope.metadata.keys.clone();
-        (age < max_age.as_secs()).then(|| Wrapped { key: self.key.clone(), keys, created: record.key_created })
+        (age < max_age.as_secs()).then(|| Wrapped {
+            key: self.key.clone(),
+            keys,
+            created: record.key_created,
+        })
     }
 
     pub fn has_key(&self, key: &Wrapped) -> bool {
@@ -48,7 +52,10 @@ impl Opened {
     /// Whether the file lists exactly these recipients, and its record, which only they can write, agrees.
     pub fn is_for(&self, recipients: &Recipients) -> bool {
         self.envelope.recipients() == *recipients
-            && self.record.as_ref().is_none_or(|record| record.recipients == recipients.digest())
+            && self
+                .record
+                .as_ref()
+                .is_none_or(|record| record.recipients == recipients.digest())
     }
 
     /// Checks that this user's own keys open the file.
@@ -63,7 +70,10 @@ impl Opened {
 
 impl TransitEntry {
     pub(super) fn key(&self) -> TransitKey {
-        TransitKey { engine: self.engine_path.clone(), name: self.key_name.clone() }
+        TransitKey {
+            engine: self.engine_path.clone(),
+            name: self.key_name.clone(),
+        }
     }
 }
 
@@ -76,22 +86,40 @@ pub struct Keyring {
 
 impl Keyring {
     pub fn new(vault: Arc<Vault>) -> Self {
-        Self { identities: Identities::default(), vault, unwrapped: Memo::default() }
+        Self {
+            identities: Identities::default(),
+            vault,
+            unwrapped: Memo::default(),
+        }
     }
 
     pub fn generate(&self, recipients: &Recipients) -> Result<Wrapped> {
         let mut key = DataKey::default();
         random(&mut *key)?;
         let keys = match &recipients.groups[..] {
-            [group] => Keys { flat: self.wrap(group, &*key)?, ..Keys::default() },
+            [group] => Keys {
+                flat: self.wrap(group, &*key)?,
+                ..Keys::default()
+            },
             groups => {
                 let shares = shamir::split(&*key, groups.len(), recipients.threshold)?;
-                let groups =
-                    groups.iter().zip(shares).map(|(group, share)| self.wrap(group, &share)).collect::<Result<_>>()?;
-                Keys { key_groups: Some(groups), shamir_threshold: Some(recipients.threshold), ..Keys::default() }
+                let groups = groups
+                    .iter()
+                    .zip(shares)
+                    .map(|(group, share)| self.wrap(group, &share))
+                    .collect::<Result<_>>()?;
+                Keys {
+                    key_groups: Some(groups),
+                    shamir_threshold: Some(recipients.threshold),
+                    ..Keys::default()
+                }
             }
         };
-        Ok(Wrapped { key, keys, created: Timestamp::now().as_second() })
+        Ok(Wrapped {
+            key,
+            keys,
+            created: Timestamp::now().as_second(),
+        })
     }
 
     fn wrap(&self, recipients: &[Recipient], secret: &[u8]) -> Result<Group> {
@@ -99,18 +127,23 @@ impl Keyring {
         for recipient in recipients {
             match recipient {
                 Recipient::Age(text) => {
-                    group
-                        .age
-                        .get_or_insert_default()
-                        .push(AgeEntry { enc: wrap_with_age(text, secret)?, recipient: text.clone() });
+                    group.age.get_or_insert_default().push(AgeEntry {
+                        enc: wrap_with_age(text, secret)?,
+                        recipient: text.clone(),
+                    });
                 }
-                Recipient::Transit(key, address) => group.hc_vault.get_or_insert_default().push(TransitEntry {
-                    created_at: format!("{:.0}", Timestamp::now()),
-                    enc: self.vault.wrap(key, secret)?,
-                    engine_path: key.engine.clone(),
-                    key_name: key.name.clone(),
-                    vault_address: address.as_deref().map_or_else(|| self.vault.stable_address(), Ok)?.into(),
-                }),
+                Recipient::Transit(key, address) => {
+                    group.hc_vault.get_or_insert_default().push(TransitEntry {
+                        created_at: format!("{:.0}", Timestamp::now()),
+                        enc: self.vault.wrap(key, secret)?,
+                        engine_path: key.engine.clone(),
+                        key_name: key.name.clone(),
+                        vault_address: address
+                            .as_deref()
+                            .map_or_else(|| self.vault.stable_address(), Ok)?
+                            .into(),
+                    })
+                }
                 Recipient::Foreign(name) => return Err(error!("tgstate cannot encrypt to {name}")),
             }
         }
@@ -118,46 +151,71 @@ impl Keyring {
     }
 
     pub(super) fn unwrap(&self, keys: &Keys) -> Result<DataKey> {
-        self.unwrapped.get(serde_json::to_string(keys).unwrap_or_default(), || {
-            let mut shares = vec![None; keys.groups().len()];
-            let mut vault_failure = None;
-            for use_vault in [false, true] {
-                for (index, group) in keys.groups().iter().enumerate() {
-                    if shares[index].is_some() || shares.iter().flatten().count() >= keys.threshold() {
-                        continue;
+        self.unwrapped
+            .get(serde_json::to_string(keys).unwrap_or_default(), || {
+                let mut shares = vec![None; keys.groups().len()];
+                let mut vault_failure = None;
+                for use_vault in [false, true] {
+                    for (index, group) in keys.groups().iter().enumerate() {
+                        if shares[index].is_some()
+                            || shares.iter().flatten().count() >= keys.threshold()
+                        {
+                            continue;
+                        }
+                        shares[index] = if use_vault {
+                            let unwrap =
+                                |entry: &TransitEntry| self.vault.unwrap(&entry.key(), &entry.enc);
+                            group.hc_vault.iter().flatten().find_map(|entry| {
+                                unwrap(entry).map_err(|e| vault_failure = Some(e)).ok()
+                            })
+                        } else {
+                            self.identities
+                                .unwrap(group.age.as_deref().unwrap_or_default())
+                        };
                     }
-                    shares[index] = if use_vault {
-                        let unwrap = |entry: &TransitEntry| self.vault.unwrap(&entry.key(), &entry.enc);
-                        group
-                            .hc_vault
-                            .iter()
-                            .flatten()
-                            .find_map(|entry| unwrap(entry).map_err(|e| vault_failure = Some(e)).ok())
-                    } else {
-                        self.identities.unwrap(group.age.as_deref().unwrap_or_default())
-                    };
                 }
-            }
-            let mut shares: Vec<_> = shares.into_iter().flatten().collect();
-            if shares.len() < keys.threshold() {
-                return Err(self.no_key(keys, shares.len(), vault_failure));
-            }
-            let key = if keys.groups().len() > 1 { shamir::combine(&shares) } else { shares.remove(0) };
-            key[..].try_into().map(Zeroizing::new).map_err(|_| error!("the wrapped data key is malformed").corrupt())
-        })
+                let mut shares: Vec<_> = shares.into_iter().flatten().collect();
+                if shares.len() < keys.threshold() {
+                    return Err(self.no_key(keys, shares.len(), vault_failure));
+                }
+                let key = if keys.groups().len() > 1 {
+                    shamir::combine(&shares)
+                } else {
+                    shares.remove(0)
+                };
+                key[..]
+                    .try_into()
+                    .map(Zeroizing::new)
+                    .map_err(|_| error!("the wrapped data key is malformed").corrupt())
+            })
     }
 
     fn no_key(&self, keys: &Keys, opened: usize, vault_failure: Option<Error>) -> Error {
         let mut reasons = self.identities.problems();
         if keys.groups().len() > 1 {
-            reasons.insert(0, format!("{opened} of its key groups opened, and it takes {}", keys.threshold()));
+            reasons.insert(
+                0,
+                format!(
+                    "{opened} of its key groups opened, and it takes {}",
+                    keys.threshold()
+                ),
+            );
         }
         reasons.extend(vault_failure.iter().map(Error::to_string));
         let recipients = Recipients::listed(keys).beyond(&Recipients::new(Vec::new(), 0));
-        let cure = format!("set SOPS_AGE_KEY_FILE to the key of a recipient ({})", some_of(&recipients, 4));
-        let unavailable = vault_failure.as_ref().is_some_and(|failure| failure.kind == Kind::Unavailable);
+        let cure = format!(
+            "set SOPS_AGE_KEY_FILE to the key of a recipient ({})",
+            some_of(&recipients, 4)
+        );
+        let unavailable = vault_failure
+            .as_ref()
+            .is_some_and(|failure| failure.kind == Kind::Unavailable);
         error!("no key opens the file: {}", reasons.join("; "))
-            .kind(if unavailable { Kind::Unavailable } else { Kind::Failed })
+            .kind(if unavailable {
+                Kind::Unavailable
+            } else {
+                Kind::Failed
+            })
             .hint(
                 vault_failure
                     .and_then(|failure| failure.hint)
@@ -166,9 +224,14 @@ impl Keyring {
     }
 }
 
-#[expect(deprecated, reason = "age marks its classic recipients so, and sops users have them")]
+#[expect(
+    deprecated,
+    reason = "age marks its classic recipients so, and sops users have them"
+)]
 pub(super) fn age_recipient(text: &str) -> Result<Box<dyn age::Recipient>> {
-    fn parse<R: std::str::FromStr + age::Recipient + 'static>(text: &str) -> Option<Box<dyn age::Recipient>> {
+    fn parse<R: std::str::FromStr + age::Recipient + 'static>(
+        text: &str,
+    ) -> Option<Box<dyn age::Recipient>> {
         Some(Box::new(text.parse::<R>().ok()?))
     }
     let native = [
@@ -183,9 +246,13 @@ pub(super) fn age_recipient(text: &str) -> Result<Box<dyn age::Recipient>> {
     }
     let Ok(plugin) = text.parse::<age::plugin::Recipient>() else {
         // It may be a private key pasted in the wrong place.
-        let shown =
-            if text.to_uppercase().contains("AGE-") { "a private key".into() } else { format!("`{:.24}...`", text) };
-        return Err(error!("{shown} is not an age recipient").hint("recipients are public keys, separated by commas"));
+        let shown = if text.to_uppercase().contains("AGE-") {
+            "a private key".into()
+        } else {
+            format!("`{:.24}...`", text)
+        };
+        return Err(error!("{shown} is not an age recipient")
+            .hint("recipients are public keys, separated by commas"));
     };
     let plugin = age::plugin::RecipientPluginV1::new(
         plugin.plugin(),
@@ -198,10 +265,11 @@ pub(super) fn age_recipient(text: &str) -> Result<Box<dyn age::Recipient>> {
 
 fn wrap_with_age(recipient: &str, secret: &[u8]) -> Result<String> {
     let recipient = age_recipient(recipient)?;
-    let encryptor =
-        age::Encryptor::with_recipients(std::iter::once(&*recipient)).context("cannot wrap the data key")?;
+    let encryptor = age::Encryptor::with_recipients(std::iter::once(&*recipient))
+        .context("cannot wrap the data key")?;
     let wrap = || {
-        let mut writer = encryptor.wrap_output(ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?)?;
+        let mut writer =
+            encryptor.wrap_output(ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?)?;
         writer.write_all(secret)?;
         writer.finish()?.finish()
     };

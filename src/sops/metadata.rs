@@ -88,12 +88,17 @@ pub struct TransitEntry {
 
 impl Keys {
     pub fn groups(&self) -> &[Group] {
-        self.key_groups.as_deref().filter(|groups| !groups.is_empty()).unwrap_or(std::slice::from_ref(&self.flat))
+        self.key_groups
+            .as_deref()
+            .filter(|groups| !groups.is_empty())
+            .unwrap_or(std::slice::from_ref(&self.flat))
     }
 
     /// How many groups it takes to open the file.
     pub fn threshold(&self) -> usize {
-        self.shamir_threshold.filter(|count| *count > 0 && self.groups().len() > 1).unwrap_or(self.groups().len())
+        self.shamir_threshold
+            .filter(|count| *count > 0 && self.groups().len() > 1)
+            .unwrap_or(self.groups().len())
     }
 }
 
@@ -108,7 +113,9 @@ impl Group {
             ("hckms", &self.hckms, "key_id"),
         ];
         lists.into_iter().flat_map(|(kind, list, id)| {
-            list.iter().flatten().map(move |entry| format!("{kind} {}", entry[id].as_str().unwrap_or_default()))
+            list.iter()
+                .flatten()
+                .map(move |entry| format!("{kind} {}", entry[id].as_str().unwrap_or_default()))
         })
     }
 }
@@ -148,7 +155,8 @@ impl Metadata {
                 .ok_or_else(|| error!("not a SOPS file: it has no `sops` key").corrupt())?,
         };
         // serde's own message could quote a value of a file that only looks encrypted.
-        let metadata = serde_json::from_str(value).map_err(|_| error!("the `sops` metadata is malformed").corrupt())?;
+        let metadata = serde_json::from_str(value)
+            .map_err(|_| error!("the `sops` metadata is malformed").corrupt())?;
         Ok((metadata, value))
     }
 
@@ -156,44 +164,79 @@ impl Metadata {
         let set = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
         // As in sops, a pattern that does not compile matches nothing.
         let pattern = |text: String| Regex::new(&text).map_or(Test::Nothing, Test::Pattern);
-        let (test, encrypts_matches) =
-            match (set(&self.encrypted_regex), set(&self.unencrypted_regex), set(&self.encrypted_suffix)) {
-                (Some(all), ..) if all == ".*" => (Test::Nothing, false),
-                (Some(text), ..) => (pattern(text), true),
-                (_, Some(text), _) => (pattern(text), false),
-                (_, _, Some(suffix)) => (Test::Suffix(suffix), true),
-                // JSON has no comments for these to match.
-                _ if set(&self.encrypted_comment_regex).is_some() => (Test::Nothing, true),
-                _ if set(&self.unencrypted_comment_regex).is_some() => (Test::Nothing, false),
-                _ => (Test::Suffix(set(&self.unencrypted_suffix).unwrap_or_else(|| "_unencrypted".into())), false),
-            };
-        Rule { test, encrypts_matches }
+        let (test, encrypts_matches) = match (
+            set(&self.encrypted_regex),
+            set(&self.unencrypted_regex),
+            set(&self.encrypted_suffix),
+        ) {
+            (Some(all), ..) if all == ".*" => (Test::Nothing, false),
+            (Some(text), ..) => (pattern(text), true),
+            (_, Some(text), _) => (pattern(text), false),
+            (_, _, Some(suffix)) => (Test::Suffix(suffix), true),
+            // JSON has no comments for these to match.
+            _ if set(&self.encrypted_comment_regex).is_some() => (Test::Nothing, true),
+            _ if set(&self.unencrypted_comment_regex).is_some() => (Test::Nothing, false),
+            _ => (
+                Test::Suffix(
+                    set(&self.unencrypted_suffix).unwrap_or_else(|| "_unencrypted".into()),
+                ),
+                false,
+            ),
+        };
+        Rule {
+            test,
+            encrypts_matches,
+        }
     }
 
     /// `lastmodified` as Go prints it after parsing, which authenticates the MAC.
     pub fn mac_aad(&self) -> String {
         let (time, rest) = self.lastmodified.split_at_checked(19).unwrap_or_default();
         let zone = rest.trim_start_matches(|c: char| c == '.' || c.is_ascii_digit());
-        format!("{time}{}", if matches!(zone, "+00:00" | "-00:00") { "Z" } else { zone })
+        format!(
+            "{time}{}",
+            if matches!(zone, "+00:00" | "-00:00") {
+                "Z"
+            } else {
+                zone
+            }
+        )
     }
 
     pub fn record(&self, cipher: &mut Cipher) -> Result<Option<Record>> {
-        let Some(text) = &self.tgstate else { return Ok(None) };
+        let Some(text) = &self.tgstate else {
+            return Ok(None);
+        };
         let damaged = || error!("the file's tgstate record is damaged").corrupt();
-        let (plaintext, _) = cipher.decrypt(text, RECORD_AAD.as_bytes()).ok_or_else(damaged)?;
+        let (plaintext, _) = cipher
+            .decrypt(text, RECORD_AAD.as_bytes())
+            .ok_or_else(damaged)?;
         let record: Value = serde_json::from_slice(plaintext).map_err(|_| damaged())?;
         if record["format"] != RECORD_FORMAT {
-            return Err(error!("the file has a newer format than this tgstate reads").hint("upgrade tgstate"));
+            return Err(
+                error!("the file has a newer format than this tgstate reads")
+                    .hint("upgrade tgstate"),
+            );
         }
-        serde_json::from_value(record).map(Some).map_err(|_| damaged())
+        serde_json::from_value(record)
+            .map(Some)
+            .map_err(|_| damaged())
     }
 }
 
 /// The value of a final `sops` member, which is where sops puts it. This spares a pass over the document.
 fn last_member(text: &str) -> Option<&str> {
-    let at = memchr::memmem::rfind(text.as_bytes(), b"\"sops\"").filter(|at| !text[..*at].ends_with('\\'))?;
-    let value = text[at + 6..].trim_start().strip_prefix(':')?.trim_end().strip_suffix('}')?.trim();
-    json::members(value).is_ok_and(|members| !members.is_empty()).then_some(value)
+    let at = memchr::memmem::rfind(text.as_bytes(), b"\"sops\"")
+        .filter(|at| !text[..*at].ends_with('\\'))?;
+    let value = text[at + 6..]
+        .trim_start()
+        .strip_prefix(':')?
+        .trim_end()
+        .strip_suffix('}')?
+        .trim();
+    json::members(value)
+        .is_ok_and(|members| !members.is_empty())
+        .then_some(value)
 }
 
 pub fn is_encrypted(text: &str) -> bool {
@@ -224,7 +267,10 @@ pub struct Record {
 
 impl Record {
     pub(super) fn encrypt(&self, cipher: &mut Cipher) -> Result<String> {
-        cipher.encrypt_text(&serde_json::to_string(self).context("cannot write the record")?, RECORD_AAD)
+        cipher.encrypt_text(
+            &serde_json::to_string(self).context("cannot write the record")?,
+            RECORD_AAD,
+        )
     }
 }
 

@@ -31,7 +31,11 @@ impl Envelope {
     pub fn parse(text: String) -> Result<Self> {
         let (metadata, value) = Metadata::find(&text)?;
         let start = json::offset(&text, value);
-        Ok(Self { span: start..start + value.len(), metadata, text })
+        Ok(Self {
+            span: start..start + value.len(),
+            metadata,
+            text,
+        })
     }
 
     /// The recipients that the file claims. Anyone can edit that list, so it is only ever compared and shown.
@@ -43,8 +47,8 @@ impl Envelope {
     pub fn open(self, keyring: &Keyring) -> Result<(String, Opened)> {
         let key = keyring.unwrap(&self.metadata.keys)?;
         let (bytes, record) = self.decrypt(&key, true)?;
-        let mut plaintext =
-            String::from_utf8(bytes).map_err(|_| error!("the decrypted content is not UTF-8").corrupt())?;
+        let mut plaintext = String::from_utf8(bytes)
+            .map_err(|_| error!("the decrypted content is not UTF-8").corrupt())?;
         // Nothing in a file names its store. The binary one has a single string, under `data`.
         let binary = record.is_none() && plaintext.starts_with("{\n  \"data\": \"");
         let content = binary.then(|| match json::members(&plaintext).ok()?[..] {
@@ -55,17 +59,34 @@ impl Envelope {
         if let Some(content) = content.flatten() {
             plaintext = crate::fs::decode(content.into_bytes())?;
         }
-        Ok((plaintext, Opened { envelope: self, record, exact, key }))
+        Ok((
+            plaintext,
+            Opened {
+                envelope: self,
+                record,
+                exact,
+                key,
+            },
+        ))
     }
 
     /// Decrypts and checks. Without `collect` the plaintext is only hashed, and takes no memory.
-    pub(super) fn decrypt(&self, key: &DataKey, collect: bool) -> Result<(Vec<u8>, Option<Record>)> {
+    pub(super) fn decrypt(
+        &self,
+        key: &DataKey,
+        collect: bool,
+    ) -> Result<(Vec<u8>, Option<Record>)> {
         let mut cipher = Cipher::new(key);
         let record = self.metadata.record(&mut cipher)?;
-        let layout = record.as_ref().map_or_else(|| Layout::indented("  "), |record| record.layout.clone());
+        let layout = record
+            .as_ref()
+            .map_or_else(|| Layout::indented("  "), |record| record.layout.clone());
         let mut literals = record.iter().flat_map(|record| &record.literals).peekable();
         let rule = self.metadata.rule();
-        let irregular = record.as_ref().map(|record| &record.spacing).filter(|spacing| !spacing.is_empty());
+        let irregular = record
+            .as_ref()
+            .map(|record| &record.spacing)
+            .filter(|spacing| !spacing.is_empty());
         let mut pass = Pass {
             writer: Writer::new(&layout, if collect { self.text.len() } else { 1 << 16 }),
             mac: Mac::new(self.metadata.mac_only_encrypted),
@@ -84,13 +105,16 @@ impl Envelope {
                 continue;
             }
             pass.path.follow(&token, |key| rule.matches(key));
-            if !matches!(token.kind, Kind::String | Kind::Number | Kind::Bool) || token.raw == "\"\"" {
+            if !matches!(token.kind, Kind::String | Kind::Number | Kind::Bool)
+                || token.raw == "\"\""
+            {
                 pass.writer.token(token.kind, token.raw);
                 continue;
             }
             let start = pass.writer.begin(token.kind).len();
             if pass.path.matched == rule.encrypts_matches {
-                pass.encrypted(token).ok_or_else(|| self.damaged_at(token))?;
+                pass.encrypted(token)
+                    .ok_or_else(|| self.damaged_at(token))?;
             } else {
                 pass.clear(token, !self.metadata.mac_only_encrypted);
             }
@@ -106,22 +130,38 @@ impl Envelope {
                 hashed = out.len();
             }
         }
-        let stored = pass.cipher.decrypt(&self.metadata.mac, self.metadata.mac_aad().as_bytes());
+        let stored = pass
+            .cipher
+            .decrypt(&self.metadata.mac, self.metadata.mac_aad().as_bytes());
         if stored.is_none_or(|(stored, _)| stored != pass.mac.finish().as_bytes()) {
-            return Err(error!("the MAC does not match: the file was changed after it was encrypted").corrupt());
+            return Err(error!(
+                "the MAC does not match: the file was changed after it was encrypted"
+            )
+            .corrupt());
         }
         let mut out = pass.writer.finish();
         if let Some(spacing) = irregular {
             out = spacing.apply(&out).unwrap_or_default();
         }
-        if record.as_ref().is_some_and(|record| record.digest != digest_text(digest.chain_update(&out[hashed..]))) {
-            return Err(error!("the digest does not match: the file was changed after it was encrypted").corrupt());
+        if record
+            .as_ref()
+            .is_some_and(|record| record.digest != digest_text(digest.chain_update(&out[hashed..])))
+        {
+            return Err(error!(
+                "the digest does not match: the file was changed after it was encrypted"
+            )
+            .corrupt());
         }
         Ok((out, record))
     }
 
     fn damaged_at(&self, token: Token<'_>) -> Error {
-        let line = memchr::memchr_iter(b'\n', &self.text.as_bytes()[..json::offset(&self.text, token.raw)]).count() + 1;
+        let line = memchr::memchr_iter(
+            b'\n',
+            &self.text.as_bytes()[..json::offset(&self.text, token.raw)],
+        )
+        .count()
+            + 1;
         error!("the value on line {line} does not decrypt, so the MAC cannot match: the file was changed").corrupt()
     }
 }
@@ -139,7 +179,9 @@ impl Pass {
     #[inline]
     fn encrypted(&mut self, token: Token<'_>) -> Option<()> {
         let unescaped = token.escaped.then(|| json::unescape(token.raw));
-        let text = unescaped.as_deref().or_else(|| (token.kind == Kind::String).then(|| token.inner()))?;
+        let text = unescaped
+            .as_deref()
+            .or_else(|| (token.kind == Kind::String).then(|| token.inner()))?;
         let (plaintext, kind) = self.cipher.decrypt(text, self.path.aad())?;
         let (out, text) = (&mut self.writer.out, || std::str::from_utf8(plaintext).ok());
         let number = match kind {
@@ -169,7 +211,9 @@ impl Pass {
             _ if !authenticated => {}
             Kind::String => self.mac.add(json::unescape(token.raw).as_bytes()),
             Kind::Bool => self.mac.add(bool_text(token.raw == "true")),
-            _ => self.mac.add(json::rounded(token.raw).unwrap_or_default().as_bytes()),
+            _ => self
+                .mac
+                .add(json::rounded(token.raw).unwrap_or_default().as_bytes()),
         }
     }
 }

@@ -52,7 +52,14 @@ pub struct Mac {
 
 impl Mac {
     pub fn new(only_encrypted: bool) -> Self {
-        Self { hash: Sha512::new(), pending: if only_encrypted { Sha256::digest("sops").to_vec() } else { Vec::new() } }
+        Self {
+            hash: Sha512::new(),
+            pending: if only_encrypted {
+                Sha256::digest("sops").to_vec()
+            } else {
+                Vec::new()
+            },
+        }
     }
 
     #[inline(always)]
@@ -65,7 +72,12 @@ impl Mac {
     }
 
     pub fn finish(self) -> String {
-        self.hash.chain_update(self.pending).finalize().iter().map(|byte| format!("{byte:02X}")).collect()
+        self.hash
+            .chain_update(self.pending)
+            .finalize()
+            .iter()
+            .map(|byte| format!("{byte:02X}"))
+            .collect()
     }
 }
 

@@ -20,7 +20,11 @@ impl Recipient {
     /// What tells recipients apart: neither an SSH key's comment nor Vault's address does.
     fn name(&self) -> String {
         match self {
-            Self::Age(text) => text.split_whitespace().take(2).collect::<Vec<_>>().join(" "),
+            Self::Age(text) => text
+                .split_whitespace()
+                .take(2)
+                .collect::<Vec<_>>()
+                .join(" "),
             Self::Transit(key, _) => key.to_string(),
             Self::Foreign(name) => name.clone(),
         }
@@ -54,16 +58,28 @@ impl Recipients {
 
     pub(super) fn listed(keys: &Keys) -> Self {
         let group = |group: &Group| {
-            let age = group.age.iter().flatten().map(|entry| Recipient::Age(entry.recipient.clone()));
-            let transit = group.hc_vault.iter().flatten().map(|entry| Recipient::Transit(entry.key(), None));
-            age.chain(transit).chain(group.foreign().map(Recipient::Foreign)).collect()
+            let age = group
+                .age
+                .iter()
+                .flatten()
+                .map(|entry| Recipient::Age(entry.recipient.clone()));
+            let transit = group
+                .hc_vault
+                .iter()
+                .flatten()
+                .map(|entry| Recipient::Transit(entry.key(), None));
+            age.chain(transit)
+                .chain(group.foreign().map(Recipient::Foreign))
+                .collect()
         };
         Self::new(keys.groups().iter().map(group).collect(), keys.threshold())
     }
 
     /// Adds a recipient who can open the file alone. That has no meaning among several groups.
     pub fn with(mut self, recipient: Recipient) -> Option<Self> {
-        let [group] = &mut self.groups[..] else { return None };
+        let [group] = &mut self.groups[..] else {
+            return None;
+        };
         group.push(recipient);
         Some(Self::new(self.groups, self.threshold))
     }
@@ -75,40 +91,60 @@ impl Recipients {
     /// The recipients that `other` lacks, with long keys cut short.
     pub fn beyond(&self, other: &Self) -> Vec<String> {
         let shorten = |name: &String| {
-            if name.len() > 100 { format!("{}...", &name[..name.floor_char_boundary(60)]) } else { name.clone() }
+            if name.len() > 100 {
+                format!("{}...", &name[..name.floor_char_boundary(60)])
+            } else {
+                name.clone()
+            }
         };
-        self.names().difference(&other.names()).map(shorten).collect()
+        self.names()
+            .difference(&other.names())
+            .map(shorten)
+            .collect()
     }
 
     pub fn transit_keys(&self) -> impl Iterator<Item = &TransitKey> {
-        self.groups
-            .iter()
-            .flatten()
-            .filter_map(|recipient| if let Recipient::Transit(key, _) = recipient { Some(key) } else { None })
+        self.groups.iter().flatten().filter_map(|recipient| {
+            if let Recipient::Transit(key, _) = recipient {
+                Some(key)
+            } else {
+                None
+            }
+        })
     }
 
     pub fn age_keys(&self) -> impl Iterator<Item = &str> {
-        self.groups
-            .iter()
-            .flatten()
-            .filter_map(|recipient| if let Recipient::Age(text) = recipient { Some(&**text) } else { None })
+        self.groups.iter().flatten().filter_map(|recipient| {
+            if let Recipient::Age(text) = recipient {
+                Some(&**text)
+            } else {
+                None
+            }
+        })
     }
 
     /// The same without Transit, if every group then still has a key.
     pub fn without_transit(&self) -> Option<Self> {
         let mut local = self.clone();
+        local.groups.iter_mut().for_each(|group| {
+            group.retain(|recipient| !matches!(recipient, Recipient::Transit(..)))
+        });
         local
             .groups
-            .iter_mut()
-            .for_each(|group| group.retain(|recipient| !matches!(recipient, Recipient::Transit(..))));
-        local.groups.iter().all(|group| !group.is_empty()).then_some(local)
+            .iter()
+            .all(|group| !group.is_empty())
+            .then_some(local)
     }
 
     fn canonical(&self) -> String {
         let group = |group: &Vec<Recipient>| {
             Vec::from_iter(group.iter().map(Recipient::name).collect::<BTreeSet<_>>()).join(",")
         };
-        format!("{};{}", self.threshold, self.groups.iter().map(group).collect::<Vec<_>>().join(";"))
+        format!(
+            "{};{}",
+            self.threshold,
+            self.groups.iter().map(group).collect::<Vec<_>>().join(";")
+        )
     }
 
     pub(super) fn digest(&self) -> String {

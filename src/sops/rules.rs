@@ -16,7 +16,15 @@ use crate::{fs, yaml};
 
 pub const FILE: &str = ".sops.yaml";
 
-const FOREIGN: [&str; 7] = ["pgp", "kms", "gcp_kms", "azure_keyvault", "azure_kv", "hckms", "huaweicloud_kms"];
+const FOREIGN: [&str; 7] = [
+    "pgp",
+    "kms",
+    "gcp_kms",
+    "azure_keyvault",
+    "azure_kv",
+    "hckms",
+    "huaweicloud_kms",
+];
 
 #[derive(Default, Deserialize)]
 pub struct Rules {
@@ -47,24 +55,39 @@ struct Group {
 
 impl Rules {
     pub fn load(path: &Path) -> Result<Self> {
-        let rules =
-            yaml::parse::<Option<Self>>(&fs::read_required(path)?).map_err(|error| error.within(path.display()))?;
-        Ok(Self { path: path.to_owned(), ..rules.unwrap_or_default() })
+        let rules = yaml::parse::<Option<Self>>(&fs::read_required(path)?)
+            .map_err(|error| error.within(path.display()))?;
+        Ok(Self {
+            path: path.to_owned(),
+            ..rules.unwrap_or_default()
+        })
     }
 
     /// The recipients of the first rule that matches any of a file's names.
     pub fn recipients(&self, files: &[&Path]) -> Result<Recipients> {
         let names: Vec<_> = files
             .iter()
-            .map(|file| file.strip_prefix(fs::parent(&self.path)).unwrap_or(file).to_string_lossy())
+            .map(|file| {
+                file.strip_prefix(fs::parent(&self.path))
+                    .unwrap_or(file)
+                    .to_string_lossy()
+            })
             .collect();
         for rule in self.creation_rules.iter().flatten() {
             let compile = || {
-                Regex::new(rule.path_regex.as_deref().unwrap_or_default()).context(format_args!("{FILE}: path_regex"))
+                Regex::new(rule.path_regex.as_deref().unwrap_or_default())
+                    .context(format_args!("{FILE}: path_regex"))
             };
-            let pattern = rule.pattern.get_or_init(compile).as_ref().map_err(Clone::clone)?;
+            let pattern = rule
+                .pattern
+                .get_or_init(compile)
+                .as_ref()
+                .map_err(Clone::clone)?;
             if names.iter().any(|name| pattern.is_match(name)) {
-                return rule.recipients.get_or_init(|| rule.read().map_err(|error| error.within(FILE))).clone();
+                return rule
+                    .recipients
+                    .get_or_init(|| rule.read().map_err(|error| error.within(FILE)))
+                    .clone();
             }
         }
         Err(error!("no rule in {FILE} matches {}", names.join(" or "))
@@ -74,17 +97,25 @@ impl Rules {
 
 impl Rule {
     fn read(&self) -> Result<Recipients> {
-        let groups =
-            self.key_groups.as_deref().filter(|groups| !groups.is_empty()).unwrap_or(std::slice::from_ref(&self.flat));
+        let groups = self
+            .key_groups
+            .as_deref()
+            .filter(|groups| !groups.is_empty())
+            .unwrap_or(std::slice::from_ref(&self.flat));
         let groups = groups.iter().map(Group::read).collect::<Result<Vec<_>>>()?;
         if groups.iter().any(Vec::is_empty) {
             return Err(error!(
                 "the matching rule, or one of its key groups, names no age recipient and no Transit key"
             ));
         }
-        let threshold = self.shamir_threshold.filter(|count| *count > 0 && groups.len() > 1).unwrap_or(groups.len());
+        let threshold = self
+            .shamir_threshold
+            .filter(|count| *count > 0 && groups.len() > 1)
+            .unwrap_or(groups.len());
         if groups.len() > 1 && !(2..=groups.len()).contains(&threshold) || groups.len() > 255 {
-            return Err(error!("shamir_threshold must be from 2 to the number of key groups"));
+            return Err(error!(
+                "shamir_threshold must be from 2 to the number of key groups"
+            ));
         }
         Ok(Recipients::new(groups, threshold))
     }
@@ -103,7 +134,11 @@ impl Group {
             .map(|item| item.as_str().map_or_else(|| item.to_string(), String::from))
             .collect::<Vec<_>>()
             .join(",");
-        text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
+        text.split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
+            .map(String::from)
+            .collect()
     }
 
     fn read(&self) -> Result<Vec<Recipient>> {
@@ -111,7 +146,13 @@ impl Group {
             return Err(error!("the matching rule has a {kind} key, which tgstate cannot encrypt to")
                 .hint("give state files a rule of their own, with age recipients and Vault Transit keys only"));
         }
-        let mut recipients = self.merge.iter().flatten().map(Self::read).collect::<Result<Vec<_>>>()?.concat();
+        let mut recipients = self
+            .merge
+            .iter()
+            .flatten()
+            .map(Self::read)
+            .collect::<Result<Vec<_>>>()?
+            .concat();
         for text in self.list("age") {
             // An SSH key's comment would swallow a recipient that follows it without a comma.
             if text.contains('\n') || text.contains(" age1") || text.contains(" ssh-") {
@@ -121,9 +162,13 @@ impl Group {
             recipients.push(Recipient::Age(text));
         }
         for uri in [self.list("hc_vault"), self.list("hc_vault_transit_uri")].concat() {
-            let (address, path) =
-                uri.split_once("/v1/").ok_or_else(|| error!("`{uri}` is not ADDRESS/v1/ENGINE/keys/NAME"))?;
-            recipients.push(Recipient::Transit(TransitKey::parse(path)?, Some(address.into())));
+            let (address, path) = uri
+                .split_once("/v1/")
+                .ok_or_else(|| error!("`{uri}` is not ADDRESS/v1/ENGINE/keys/NAME"))?;
+            recipients.push(Recipient::Transit(
+                TransitKey::parse(path)?,
+                Some(address.into()),
+            ));
         }
         Ok(recipients)
     }

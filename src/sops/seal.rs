@@ -56,26 +56,49 @@ pub fn seal(
     };
     let (recipients, key_created) = (key.recipients().digest(), key.created);
     let spacing = Spacing::default();
-    let mut record = Record { format: RECORD_FORMAT, layout, spacing, literals, recipients, key_created, digest, note };
+    let mut record = Record {
+        format: RECORD_FORMAT,
+        layout,
+        spacing,
+        literals,
+        recipients,
+        key_created,
+        digest,
+        note,
+    };
     writer.token(Kind::Key, "\"sops\"");
     let mut text = String::from_utf8(std::mem::take(&mut writer.out)).context("cannot encrypt")?;
     let body = text.len();
     let mut regular = true;
     loop {
         metadata.tgstate = Some(record.encrypt(&mut cipher)?);
-        let tail =
-            json::reformat(&serde_json::to_string(&metadata).context("cannot encrypt")?, &Layout::indented("\t"))?;
+        let tail = json::reformat(
+            &serde_json::to_string(&metadata).context("cannot encrypt")?,
+            &Layout::indented("\t"),
+        )?;
         text.truncate(body);
         text.extend([&tail.trim_end().replace('\n', "\n\t"), "\n}\n"]);
-        fs::check_size(text.len() as u64, fs::STATE_LIMIT).map_err(|error| error.within("once encrypted"))?;
+        fs::check_size(text.len() as u64, fs::STATE_LIMIT)
+            .map_err(|error| error.within("once encrypted"))?;
         let envelope = Envelope::parse(text)?;
         match envelope.decrypt(&key.key, false) {
-            Ok(_) => return Ok(Opened { envelope, record: Some(record), exact: true, key: key.key.clone() }),
+            Ok(_) => {
+                return Ok(Opened {
+                    envelope,
+                    record: Some(record),
+                    exact: true,
+                    key: key.key.clone(),
+                });
+            }
             // Engines keep to their layout, so departures from it are looked for only now.
-            Err(_) if regular => (record.spacing, regular) = (Spacing::of(plaintext, &record.layout)?, false),
+            Err(_) if regular => {
+                (record.spacing, regular) = (Spacing::of(plaintext, &record.layout)?, false)
+            }
             Err(error) => {
-                return Err(error!("the encrypted result failed its check, so nothing was written: {error}")
-                    .kind(ErrorKind::Failed));
+                return Err(error!(
+                    "the encrypted result failed its check, so nothing was written: {error}"
+                )
+                .kind(ErrorKind::Failed));
             }
         }
         text = envelope.text;
@@ -93,7 +116,8 @@ fn encrypt(
 ) -> Result<(Writer, String, Literals)> {
     let mut reusable = previous.map(Reusable::index).transpose()?;
     let mut writer = Writer::new(&Layout::indented("\t"), plaintext.len() * 2 + 4096);
-    let (mut reader, mut path, mut mac) = (Reader::new(plaintext), Path::default(), Mac::new(false));
+    let (mut reader, mut path, mut mac) =
+        (Reader::new(plaintext), Path::default(), Mac::new(false));
     let (mut literals, mut leaves) = (Literals::new(), 0);
     let (mut unescaped, mut respelled) = (String::new(), Vec::new());
     while let Some(token) = reader.next()?.filter(|_| reader.depth() > 0) {
@@ -110,14 +134,24 @@ fn encrypt(
                 respelled.clear();
                 json::unescape_into(&mut unescaped, token.inner());
                 json::escape(&mut respelled, unescaped.as_bytes(), layout.escape_html);
-                (unescaped.as_bytes(), "str", respelled == token.raw.as_bytes())
+                (
+                    unescaped.as_bytes(),
+                    "str",
+                    respelled == token.raw.as_bytes(),
+                )
             }
             Kind::Bool => (bool_text(token.raw == "true"), "bool", true),
-            _ if token.raw != "-0" && token.raw.parse::<i64>().is_ok() => (token.raw.as_bytes(), "int", true),
+            _ if token.raw != "-0" && token.raw.parse::<i64>().is_ok() => {
+                (token.raw.as_bytes(), "int", true)
+            }
             _ => {
                 number = json::rounded(token.raw).unwrap_or_default();
                 // To sops a float 0 and -0 are one value, which it would put under one nonce.
-                (number.as_bytes(), if number == "0" { "int" } else { "float" }, number == token.raw)
+                (
+                    number.as_bytes(),
+                    if number == "0" { "int" } else { "float" },
+                    number == token.raw,
+                )
             }
         };
         if !survives {
@@ -126,8 +160,9 @@ fn encrypt(
         leaves += 1;
         mac.add(value);
         let out = writer.begin(Kind::String);
-        if let Some(old) =
-            reusable.as_mut().and_then(|reusable| reusable.take(json::offset(plaintext, token.raw), &path, token))
+        if let Some(old) = reusable
+            .as_mut()
+            .and_then(|reusable| reusable.take(json::offset(plaintext, token.raw), &path, token))
         {
             out.extend_from_slice(old.as_bytes());
         } else {
@@ -135,7 +170,8 @@ fn encrypt(
             cipher.encrypt(out, value, path.aad(), kind)?;
             out.push(b'"');
         }
-        fs::check_size(out.len() as u64, fs::STATE_LIMIT).map_err(|error| error.within("once encrypted"))?;
+        fs::check_size(out.len() as u64, fs::STATE_LIMIT)
+            .map_err(|error| error.within("once encrypted"))?;
     }
     Ok((writer, mac.finish(), literals))
 }
@@ -159,31 +195,50 @@ struct Reusable<'a> {
 impl<'a> Reusable<'a> {
     /// Walks the old plaintext and its ciphertext in step, since they have one shape.
     fn index(previous: &'a Previous<'a>) -> Result<Self> {
-        let (mut plain, mut sealed) = (Reader::new(previous.plaintext), Reader::new(&previous.opened.envelope.text));
+        let (mut plain, mut sealed) = (
+            Reader::new(previous.plaintext),
+            Reader::new(&previous.opened.envelope.text),
+        );
         let (hasher, mut path, mut leaves) = (RandomState::new(), Path::default(), Vec::new());
         while let Some(token) = plain.next()?.filter(|_| plain.depth() > 0) {
             let mut old = sealed.expect()?;
             if old.kind == Kind::Key && sealed.depth() == 1 && old.inner() == "sops" {
-                old = sealed.expect().and_then(|first| sealed.rest_of(first)).and_then(|_| sealed.expect())?;
+                old = sealed
+                    .expect()
+                    .and_then(|first| sealed.rest_of(first))
+                    .and_then(|_| sealed.expect())?;
             }
             path.follow(&token, |_| false);
             // A value that the old file left in clear must not stay so.
             if is_secret(&token) && old.raw != token.raw {
-                let owner = owner(&previous.owners, json::offset(previous.plaintext, token.raw));
+                let owner = owner(
+                    &previous.owners,
+                    json::offset(previous.plaintext, token.raw),
+                );
                 leaves.push((key(&hasher, owner, &path, token), old.raw));
             }
         }
-        let (mut heads, mut ciphertexts) = (HashMap::with_capacity(leaves.len()), Vec::with_capacity(leaves.len()));
+        let (mut heads, mut ciphertexts) = (
+            HashMap::with_capacity(leaves.len()),
+            Vec::with_capacity(leaves.len()),
+        );
         for (key, ciphertext) in leaves.into_iter().rev() {
             ciphertexts.push((ciphertext, heads.insert(key, ciphertexts.len())));
         }
-        Ok(Self { heads, ciphertexts, hasher, new_owners: &previous.new_owners })
+        Ok(Self {
+            heads,
+            ciphertexts,
+            hasher,
+            new_owners: &previous.new_owners,
+        })
     }
 
     fn take(&mut self, offset: usize, path: &Path, token: Token<'a>) -> Option<&'a str> {
         use std::collections::hash_map::Entry;
         let key = key(&self.hasher, owner(self.new_owners, offset), path, token);
-        let Entry::Occupied(mut head) = self.heads.entry(key) else { return None };
+        let Entry::Occupied(mut head) = self.heads.entry(key) else {
+            return None;
+        };
         let (ciphertext, next) = self.ciphertexts[*head.get()];
         match next {
             Some(next) => head.insert(next),
@@ -194,14 +249,25 @@ impl<'a> Reusable<'a> {
 }
 
 /// A string is the same value however it is escaped.
-fn key<'a>(hasher: &RandomState, owner: &str, path: &Path, token: Token<'a>) -> (u64, Cow<'a, str>) {
+fn key<'a>(
+    hasher: &RandomState,
+    owner: &str,
+    path: &Path,
+    token: Token<'a>,
+) -> (u64, Cow<'a, str>) {
     let is_string = token.kind == Kind::String;
     (
         hasher.hash_one((owner, path.aad(), is_string)),
-        if is_string { json::unescape(token.raw) } else { token.raw.into() },
+        if is_string {
+            json::unescape(token.raw)
+        } else {
+            token.raw.into()
+        },
     )
 }
 
 fn owner(owners: &Owners, offset: usize) -> &str {
-    owners[..owners.partition_point(|(start, _)| *start <= offset)].last().map_or("", |(_, name)| name)
+    owners[..owners.partition_point(|(start, _)| *start <= offset)]
+        .last()
+        .map_or("", |(_, name)| name)
 }

@@ -9,7 +9,9 @@ pub type Share = Zeroizing<Vec<u8>>;
 
 /// Has no branch and no table, so its time does not depend on the secret.
 fn multiply(a: u8, b: u8) -> u8 {
-    (0..8).rev().fold(0, |product: u8, bit| (product << 1) ^ ((product >> 7) * 0x1b) ^ (((b >> bit) & 1) * a))
+    (0..8).rev().fold(0, |product: u8, bit| {
+        (product << 1) ^ ((product >> 7) * 0x1b) ^ (((b >> bit) & 1) * a)
+    })
 }
 
 fn invert(a: u8) -> u8 {
@@ -21,20 +23,34 @@ pub fn split(secret: &[u8], shares: usize, threshold: usize) -> Result<Vec<Share
     random(&mut coefficients)?;
     let share = |x: u8| {
         let polynomials = secret.iter().zip(coefficients.chunks(threshold - 1));
-        let values =
-            polynomials.map(|(constant, rest)| rest.iter().chain([constant]).fold(0, |sum, c| multiply(sum, x) ^ c));
+        let values = polynomials.map(|(constant, rest)| {
+            rest.iter()
+                .chain([constant])
+                .fold(0, |sum, c| multiply(sum, x) ^ c)
+        });
         Zeroizing::new(values.chain([x]).collect())
     };
     Ok((1..=u8::MAX).take(shares).map(share).collect())
 }
 
 pub fn combine(shares: &[Share]) -> Share {
-    let points: Vec<_> = shares.iter().filter_map(|share| share.split_last()).collect();
-    let mut secret = Zeroizing::new(vec![0; points.first().map_or(0, |(_, values)| values.len())]);
+    let points: Vec<_> = shares
+        .iter()
+        .filter_map(|share| share.split_last())
+        .collect();
+    let mut secret = Zeroizing::new(vec![
+        0;
+        points.first().map_or(0, |(_, values)| values.len())
+    ]);
     for (x, values) in &points {
         let others = points.iter().filter(|(other, _)| other != x);
-        let weight = others.fold(1, |weight, (other, _)| multiply(weight, multiply(**other, invert(*other ^ *x))));
-        secret.iter_mut().zip(*values).for_each(|(byte, value)| *byte ^= multiply(*value, weight));
+        let weight = others.fold(1, |weight, (other, _)| {
+            multiply(weight, multiply(**other, invert(*other ^ *x)))
+        });
+        secret
+            .iter_mut()
+            .zip(*values)
+            .for_each(|(byte, value)| *byte ^= multiply(*value, weight));
     }
     secret
 }

@@ -36,11 +36,19 @@ pub(super) struct Folder {
 
 impl Folder {
     fn of(dir: &Path, entries: &[PathBuf]) -> Self {
-        let is_state = |name: &str| name == WORKSPACE_DIR || name.trim_end_matches(".enc") == STATE_FILE;
+        let is_state =
+            |name: &str| name == WORKSPACE_DIR || name.trim_end_matches(".enc") == STATE_FILE;
         Self {
             dir: dir.to_owned(),
-            config: entries.iter().find(|entry| CONFIG_NAMES.contains(&fs::name(entry))).cloned(),
-            module_files: entries.iter().filter(|entry| hcl::is_module_file(fs::name(entry))).cloned().collect(),
+            config: entries
+                .iter()
+                .find(|entry| CONFIG_NAMES.contains(&fs::name(entry)))
+                .cloned(),
+            module_files: entries
+                .iter()
+                .filter(|entry| hcl::is_module_file(fs::name(entry)))
+                .cloned()
+                .collect(),
             has_state: entries.iter().any(|entry| is_state(fs::name(entry))),
         }
     }
@@ -51,8 +59,17 @@ impl Folder {
 }
 
 pub(super) fn globs<S: AsRef<str>>(patterns: &[S]) -> Result<GlobSet> {
-    let glob = |pattern: &S| GlobBuilder::new(pattern.as_ref().trim_end_matches('/')).literal_separator(true).build();
-    patterns.iter().map(glob).collect::<Result<Vec<_>, _>>().and_then(GlobSet::new).context("invalid pattern")
+    let glob = |pattern: &S| {
+        GlobBuilder::new(pattern.as_ref().trim_end_matches('/'))
+            .literal_separator(true)
+            .build()
+    };
+    patterns
+        .iter()
+        .map(glob)
+        .collect::<Result<Vec<_>, _>>()
+        .and_then(GlobSet::new)
+        .context("invalid pattern")
 }
 
 impl Finder {
@@ -78,12 +95,17 @@ impl Finder {
     }
 
     pub fn is_excluded(&self, dir: &Path) -> bool {
-        dir.strip_prefix(&self.root).is_ok_and(|path| path.ancestors().any(|path| self.exclude.is_match(path)))
+        dir.strip_prefix(&self.root)
+            .is_ok_and(|path| path.ancestors().any(|path| self.exclude.is_match(path)))
     }
 
     /// Visits each folder of the project with its entries, but no hidden or ignored one, and none below one
     /// for which `visit` returns `false`.
-    pub fn walk(&self, dir: &Path, visit: &mut impl FnMut(&Path, &[PathBuf]) -> bool) -> Result<()> {
+    pub fn walk(
+        &self,
+        dir: &Path,
+        visit: &mut impl FnMut(&Path, &[PathBuf]) -> bool,
+    ) -> Result<()> {
         self.walk_where(dir, &|_| true, visit)
     }
 
@@ -97,29 +119,48 @@ impl Finder {
         let unreadable = format_args!("cannot list {}", dir.display());
         for entry in std::fs::read_dir(dir).context(unreadable)? {
             let entry = entry.context(unreadable)?;
-            if entry.file_type().is_ok_and(|kind| kind.is_dir()) { &mut below } else { &mut entries }
-                .push(entry.path());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                &mut below
+            } else {
+                &mut entries
+            }
+            .push(entry.path());
         }
         entries.extend(below.iter().cloned());
-        if dir != self.root && entries.iter().any(|entry| self.boundaries.contains(&fs::name(entry))) {
+        if dir != self.root
+            && entries
+                .iter()
+                .any(|entry| self.boundaries.contains(&fs::name(entry)))
+        {
             return Ok(());
         }
         entries.sort();
         if !visit(dir, &entries) {
             return Ok(());
         }
-        below.retain(|dir| !fs::name(dir).starts_with('.') && enter(dir) && self.ignore.own_rule(dir, true).is_none());
-        below.iter().try_for_each(|dir| self.walk_where(dir, enter, visit))
+        below.retain(|dir| {
+            !fs::name(dir).starts_with('.')
+                && enter(dir)
+                && self.ignore.own_rule(dir, true).is_none()
+        });
+        below
+            .iter()
+            .try_for_each(|dir| self.walk_where(dir, enter, visit))
     }
 
     /// Every folder that holds HCL, sorted.
     pub(super) fn candidates(&self) -> Result<&[Folder]> {
-        self.candidates.get_or_init(|| self.find(|_| true)).as_deref().map_err(Clone::clone)
+        self.candidates
+            .get_or_init(|| self.find(|_| true))
+            .as_deref()
+            .map_err(Clone::clone)
     }
 
     /// Those whose path ends with `name`. A folder with two links has no folder in it, and need not be listed.
     pub(super) fn candidates_named(&self, name: &str) -> Result<Vec<Folder>> {
-        let mut found = self.find(|dir| dir.ends_with(name) || !dir.metadata().is_ok_and(|meta| meta.nlink() == 2))?;
+        let mut found = self.find(|dir| {
+            dir.ends_with(name) || !dir.metadata().is_ok_and(|meta| meta.nlink() == 2)
+        })?;
         found.retain(|folder| folder.dir.ends_with(name));
         Ok(found)
     }
@@ -141,23 +182,31 @@ impl Finder {
             return false;
         }
         let Some(config) = &folder.config else {
-            let declares_backend = || !matches!(self.module_backend(&folder.module_files), Ok(None));
+            let declares_backend =
+                || !matches!(self.module_backend(&folder.module_files), Ok(None));
             return !folder.module_files.is_empty()
-                && (folder.has_state || declares_backend() && !self.called().contains(&folder.dir));
+                && (folder.has_state
+                    || declares_backend() && !self.called().contains(&folder.dir));
         };
         let has_block = |name| self.loader.has_block(config, name);
         let runnable = !folder.module_files.is_empty() || has_block("terraform") == Ok(true);
-        has_block("include") == Ok(true) || (runnable || folder.dir != self.root) && !self.included().contains(config)
+        has_block("include") == Ok(true)
+            || (runnable || folder.dir != self.root) && !self.included().contains(config)
     }
 
     fn configs(&self) -> impl Iterator<Item = (&Folder, &PathBuf)> {
-        self.candidates().unwrap_or_default().iter().filter_map(|folder| Some((folder, folder.config.as_ref()?)))
+        self.candidates()
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|folder| Some((folder, folder.config.as_ref()?)))
     }
 
     /// The files that some configuration includes.
     fn included(&self) -> &HashSet<PathBuf> {
-        let includes = |(_, config): (_, &PathBuf)| self.loader.includes(config).unwrap_or_default();
-        self.included.get_or_init(|| self.configs().flat_map(includes).collect())
+        let includes =
+            |(_, config): (_, &PathBuf)| self.loader.includes(config).unwrap_or_default();
+        self.included
+            .get_or_init(|| self.configs().flat_map(includes).collect())
     }
 
     /// The folders that are some stack's source, or some module's child.
@@ -166,8 +215,15 @@ impl Finder {
             let source = |(folder, config): (&Folder, &PathBuf)| {
                 super::locate::local_source(&folder.dir, &self.loader.render(config).ok()?).ok()?
             };
-            let files = self.candidates().unwrap_or_default().iter().flat_map(|folder| &folder.module_files);
-            self.configs().filter_map(source).chain(files.flat_map(|file| self.loader.module_sources(file))).collect()
+            let files = self
+                .candidates()
+                .unwrap_or_default()
+                .iter()
+                .flat_map(|folder| &folder.module_files);
+            self.configs()
+                .filter_map(source)
+                .chain(files.flat_map(|file| self.loader.module_sources(file)))
+                .collect()
         })
     }
 }

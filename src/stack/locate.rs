@@ -15,7 +15,9 @@ use crate::notice::debug;
 impl Finder {
     pub(super) fn locate(&self, folder: &Folder, ask_terragrunt: bool) -> Stack {
         let located = match &folder.config {
-            Some(config) => self.rendered(config, ask_terragrunt, |config| self.terragrunt_backend(folder, config)),
+            Some(config) => self.rendered(config, ask_terragrunt, |config| {
+                self.terragrunt_backend(folder, config)
+            }),
             None => {
                 let block = self.module_backend(&folder.module_files);
                 block
@@ -25,12 +27,19 @@ impl Finder {
             }
         };
         let (backend, cache) = located.unwrap_or_else(|error| (Backend::Unknown(error), None));
-        Stack { path: fs::relative(&self.root, &folder.dir), dir: folder.dir.clone(), backend, cache }
+        Stack {
+            path: fs::relative(&self.root, &folder.dir),
+            dir: folder.dir.clone(),
+            backend,
+            cache,
+        }
     }
 
     /// The stacks whose outputs this one reads, and with `ordering_too` those that merely run before it.
     pub fn dependencies(&self, stack: &Stack, ordering_too: bool) -> Result<Vec<Stack>> {
-        let Some(config) = Folder::read(&stack.dir)?.config else { return Ok(Vec::new()) };
+        let Some(config) = Folder::read(&stack.dir)?.config else {
+            return Ok(Vec::new());
+        };
         let dirs = self.rendered(&config, true, |config| {
             let mut dirs = Vec::new();
             for dependency in config.each("dependency")? {
@@ -38,33 +47,66 @@ impl Finder {
                 if dependency.get_bool("enabled") != Ok(Some(false))
                     && (ordering_too || dependency.get_bool("skip_outputs") != Ok(Some(true)))
                 {
-                    dirs.extend(dependency.get_string("config_path")?.map(|path| fs::resolve(&stack.dir.join(path))));
+                    dirs.extend(
+                        dependency
+                            .get_string("config_path")?
+                            .map(|path| fs::resolve(&stack.dir.join(path))),
+                    );
                 }
             }
-            if ordering_too && let Some(paths) = config.get("dependencies")?.unwrap_or(&Value::Null).get("paths")? {
+            if ordering_too
+                && let Some(paths) = config
+                    .get("dependencies")?
+                    .unwrap_or(&Value::Null)
+                    .get("paths")?
+            {
                 for path in paths.list()? {
                     dirs.push(fs::resolve(&stack.dir.join(path.string()?)));
                 }
             }
             Ok(dirs)
         })?;
-        let dirs = dirs.iter().map(|path| if path.is_file() { fs::parent(path) } else { path });
-        dirs.filter(|dir| dir.starts_with(&self.root)).filter_map(|dir| self.at(dir).transpose()).collect()
+        let dirs = dirs.iter().map(|path| {
+            if path.is_file() {
+                fs::parent(path)
+            } else {
+                path
+            }
+        });
+        dirs.filter(|dir| dir.starts_with(&self.root))
+            .filter_map(|dir| self.at(dir).transpose())
+            .collect()
     }
 
     /// Answers a question about a configuration, and asks Terragrunt where our evaluation falls short.
-    fn rendered<T>(&self, config: &Path, ask_terragrunt: bool, question: impl Fn(&Value) -> Outcome<T>) -> Result<T> {
-        let problem = match self.loader.render(config).and_then(|config| question(&config)) {
+    fn rendered<T>(
+        &self,
+        config: &Path,
+        ask_terragrunt: bool,
+        question: impl Fn(&Value) -> Outcome<T>,
+    ) -> Result<T> {
+        let problem = match self
+            .loader
+            .render(config)
+            .and_then(|config| question(&config))
+        {
             Err(problem) if ask_terragrunt && problem.severity != Fatal => Error::from(problem),
             answer => return Ok(answer?),
         };
         debug!("asking terragrunt, because {problem}");
-        let config = ask(fs::parent(config)).map_err(|cause| problem.hint(format!("`terragrunt render` {cause}")))?;
+        let config = ask(fs::parent(config))
+            .map_err(|cause| problem.hint(format!("`terragrunt render` {cause}")))?;
         Ok(question(&config)?)
     }
 
-    fn terragrunt_backend(&self, folder: &Folder, config: &Value) -> Outcome<(Backend, Option<PathBuf>)> {
-        let download_dir = config.get_string("download_dir")?.filter(|dir| !dir.is_empty());
+    fn terragrunt_backend(
+        &self,
+        folder: &Folder,
+        config: &Value,
+    ) -> Outcome<(Backend, Option<PathBuf>)> {
+        let download_dir = config
+            .get_string("download_dir")?
+            .filter(|dir| !dir.is_empty());
         let cache = folder.dir.join(download_dir.as_deref().unwrap_or(CACHE));
         let block = match config.get("remote_state")? {
             Some(remote) => {
@@ -78,22 +120,42 @@ impl Finder {
                 } else {
                     self.declared(folder, config, &cache).ok().flatten()
                 };
-                let mut settings = own.filter(|own| own.kind == kind).map(|own| own.config).unwrap_or_default();
-                settings.extend(remote.get("config")?.map(Value::map).transpose()?.cloned().unwrap_or_default());
-                Some(BackendBlock { kind, config: settings })
+                let mut settings = own
+                    .filter(|own| own.kind == kind)
+                    .map(|own| own.config)
+                    .unwrap_or_default();
+                settings.extend(
+                    remote
+                        .get("config")?
+                        .map(Value::map)
+                        .transpose()?
+                        .cloned()
+                        .unwrap_or_default(),
+                );
+                Some(BackendBlock {
+                    kind,
+                    config: settings,
+                })
             }
             None => self.declared(folder, config, &cache)?,
         };
         let terraform = config.get("terraform")?.unwrap_or(&Value::Null);
-        let backend =
-            backend(
-                block,
-                |path| if path.is_absolute() { Ok(path.into()) } else { in_cache(&cache, terraform, path) },
-            )?;
+        let backend = backend(block, |path| {
+            if path.is_absolute() {
+                Ok(path.into())
+            } else {
+                in_cache(&cache, terraform, path)
+            }
+        })?;
         let extra = format!("{:?}", terraform.get("extra_arguments")?);
-        let overriding = ["backend-config", "PG_SCHEMA_NAME", "PG_TABLE_NAME", "PG_CONN_STR"]
-            .into_iter()
-            .find(|word| extra.contains(word));
+        let overriding = [
+            "backend-config",
+            "PG_SCHEMA_NAME",
+            "PG_TABLE_NAME",
+            "PG_CONN_STR",
+        ]
+        .into_iter()
+        .find(|word| extra.contains(word));
         match (overriding, &backend) {
             (Some(word), Backend::Local(_) | Backend::Pg(_)) => Err(Fatal.because(format!(
                 "`extra_arguments` sets {word}, which hides the state's place; move it into the backend's config"
@@ -103,20 +165,36 @@ impl Finder {
     }
 
     /// The backend in the files that the engine will see: generated ones, the stack's, then the source's.
-    fn declared(&self, folder: &Folder, config: &Value, cache: &Path) -> Outcome<Option<BackendBlock>> {
+    fn declared(
+        &self,
+        folder: &Folder,
+        config: &Value,
+        cache: &Path,
+    ) -> Outcome<Option<BackendBlock>> {
         for generated in config.each("generate")? {
             if generated.get_bool("disable")? != Some(true)
-                && let Some(path) = generated.get_string("path")?.filter(|path| hcl::is_module_file(path))
+                && let Some(path) = generated
+                    .get_string("path")?
+                    .filter(|path| hcl::is_module_file(path))
                 && let Some(contents) = generated.get_string("contents")?
-                && let Some(block) = hcl::backend_in(&self.loader, &folder.dir.join(&path), &contents)?
+                && let Some(block) =
+                    hcl::backend_in(&self.loader, &folder.dir.join(&path), &contents)?
             {
                 let own = folder.dir.join(path);
-                let skipped = generated.get_string("if_exists")?.as_deref() == Some("skip") && own.exists();
-                return if skipped { self.module_backend(&[own]) } else { Ok(Some(block)) };
+                let skipped =
+                    generated.get_string("if_exists")?.as_deref() == Some("skip") && own.exists();
+                return if skipped {
+                    self.module_backend(&[own])
+                } else {
+                    Ok(Some(block))
+                };
             }
         }
         let own = self.module_backend(&folder.module_files)?;
-        let source = config.get("terraform")?.unwrap_or(&Value::Null).get_string("source")?;
+        let source = config
+            .get("terraform")?
+            .unwrap_or(&Value::Null)
+            .get_string("source")?;
         if own.is_some() || source.is_none() {
             return Ok(own);
         }
@@ -125,15 +203,19 @@ impl Finder {
                 "no backend is set here, and the source that may set one is not downloaded; run `terragrunt init`",
             )
         };
-        let module = local_source(&folder.dir, config)?.or(cache_dirs(cache)?.pop()).ok_or_else(unfetched)?;
+        let module = local_source(&folder.dir, config)?
+            .or(cache_dirs(cache)?.pop())
+            .ok_or_else(unfetched)?;
         self.module_backend(&Folder::read(&module)?.module_files)
     }
 
     pub(super) fn module_backend(&self, files: &[PathBuf]) -> Outcome<Option<BackendBlock>> {
         let mut found = None;
         for file in files {
-            let overrides =
-                fs::name(file).split('.').next().is_some_and(|stem| stem == "override" || stem.ends_with("_override"));
+            let overrides = fs::name(file)
+                .split('.')
+                .next()
+                .is_some_and(|stem| stem == "override" || stem.ends_with("_override"));
             if found.is_none() || overrides {
                 found = hcl::backend_in(&self.loader, file, &fs::read_required(file)?)?.or(found);
             }
@@ -144,38 +226,68 @@ impl Finder {
 
 /// The folder of a `terraform` block's source, where that is a path.
 pub(super) fn local_source(dir: &Path, config: &Value) -> Outcome<Option<PathBuf>> {
-    let source = config.get("terraform")?.unwrap_or(&Value::Null).get_string("source")?;
-    Ok(source.map(|source| fs::clean(&dir.join(source))).filter(|module| module.is_dir()))
+    let source = config
+        .get("terraform")?
+        .unwrap_or(&Value::Null)
+        .get_string("source")?;
+    Ok(source
+        .map(|source| fs::clean(&dir.join(source)))
+        .filter(|module| module.is_dir()))
 }
 
 /// Where a relative path leads from the folder in which Terragrunt runs the engine.
 fn in_cache(cache: &Path, terraform: &Value, path: &Path) -> Outcome<PathBuf> {
     if path.starts_with("..") {
         let source = terraform.get_string("source")?.unwrap_or_default();
-        let address = source.split('?').next().unwrap_or_default().split("://").last().unwrap_or_default();
-        let below = address.split_once("//").map_or("", |(_, below)| below.trim_start_matches('/'));
+        let address = source
+            .split('?')
+            .next()
+            .unwrap_or_default()
+            .split("://")
+            .last()
+            .unwrap_or_default();
+        let below = address
+            .split_once("//")
+            .map_or("", |(_, below)| below.trim_start_matches('/'));
         let outside = fs::clean(&cache.join("*/*").join(below).join(path));
         if !outside.starts_with(cache.join("*")) {
             return Ok(outside);
         }
     }
     let dirs = cache_dirs(cache)?;
-    let dir = dirs.iter().find(|dir| dir.join(path).exists()).or(dirs.last());
-    Ok(dir.map_or_else(|| cache.join("*/*"), PathBuf::clone).join(path))
+    let dir = dirs
+        .iter()
+        .find(|dir| dir.join(path).exists())
+        .or(dirs.last());
+    Ok(dir
+        .map_or_else(|| cache.join("*/*"), PathBuf::clone)
+        .join(path))
 }
 
 /// Applies the engines' defaults and variables. With no block, the backend is local.
-fn backend(block: Option<BackendBlock>, place: impl Fn(&Path) -> Outcome<PathBuf>) -> Outcome<Backend> {
-    let BackendBlock { kind, config } =
-        block.unwrap_or_else(|| BackendBlock { kind: "local".into(), config: Map::new() });
+fn backend(
+    block: Option<BackendBlock>,
+    place: impl Fn(&Path) -> Outcome<PathBuf>,
+) -> Outcome<Backend> {
+    let BackendBlock { kind, config } = block.unwrap_or_else(|| BackendBlock {
+        kind: "local".into(),
+        config: Map::new(),
+    });
     let config = Value::Map(config);
-    let text = |key: &str| Ok::<_, hcl::Problem>(config.get_string(key)?.filter(|text| !text.is_empty()));
+    let text =
+        |key: &str| Ok::<_, hcl::Problem>(config.get_string(key)?.filter(|text| !text.is_empty()));
     let variable = |key: &str| env::var(&format!("PG_{}", key.to_uppercase()));
-    let name =
-        |key, default: &str| text(key).map(|text| text.unwrap_or_else(|| variable(key).unwrap_or(default).into()));
-    let skips = |key| config.get_bool(key).map(|flag| flag.unwrap_or_else(|| variable(key).is_some_and(env::is_true)));
-    let path =
-        |key, default: &str| place(Path::new(text(key)?.as_deref().unwrap_or(default))).map(|path| fs::clean(&path));
+    let name = |key, default: &str| {
+        text(key).map(|text| text.unwrap_or_else(|| variable(key).unwrap_or(default).into()))
+    };
+    let skips = |key| {
+        config
+            .get_bool(key)
+            .map(|flag| flag.unwrap_or_else(|| variable(key).is_some_and(env::is_true)))
+    };
+    let path = |key, default: &str| {
+        place(Path::new(text(key)?.as_deref().unwrap_or(default))).map(|path| fs::clean(&path))
+    };
     Ok(match kind.as_str() {
         "local" => Backend::Local(Files {
             path: path("path", STATE_FILE)?,
@@ -185,7 +297,8 @@ fn backend(block: Option<BackendBlock>, place: impl Fn(&Path) -> Outcome<PathBuf
             conn_str: text("conn_str")?.map(Secret::new),
             schema: name("schema_name", "terraform_remote_state")?,
             table: name("table_name", "states")?,
-            index: Some(name("index_name", "states_by_name")?).filter(|_| skips("skip_index_creation") != Ok(true)),
+            index: Some(name("index_name", "states_by_name")?)
+                .filter(|_| skips("skip_index_creation") != Ok(true)),
             create_schema: !skips("skip_schema_creation")?,
             create_table: !skips("skip_table_creation")?,
         }),
@@ -203,12 +316,17 @@ fn ask(dir: &Path) -> Result<Value, String> {
         .env("PWD", dir)
         .stdin(Stdio::null());
     command.env_remove("TG_WORKING_DIR").env_remove("TG_ALL");
-    let output = command.output().map_err(|cause| format!("could tell, but cannot be run: {cause}"))?;
+    let output = command
+        .output()
+        .map_err(|cause| format!("could tell, but cannot be run: {cause}"))?;
     // It can log an error, leave out what failed, and still exit 0.
-    let complained =
-        String::from_utf8_lossy(&output.stderr).lines().any(|line| line.split(' ').take(2).any(|word| word == "ERROR"));
+    let complained = String::from_utf8_lossy(&output.stderr)
+        .lines()
+        .any(|line| line.split(' ').take(2).any(|word| word == "ERROR"));
     let config = serde_json::from_slice::<serde_json::Value>(&output.stdout)
         .ok()
         .filter(|_| output.status.success() && !complained);
-    config.map(Value::from).ok_or_else(|| "fails too; run it in the stack's folder to see why".into())
+    config
+        .map(Value::from)
+        .ok_or_else(|| "fails too; run it in the stack's folder to see why".into())
 }

@@ -57,7 +57,10 @@ pub struct Pg {
 impl Files {
     /// The engines' defaults around the default workspace's file.
     pub fn beside(path: PathBuf) -> Self {
-        Self { workspace_dir: path.with_file_name(WORKSPACE_DIR), path }
+        Self {
+            workspace_dir: path.with_file_name(WORKSPACE_DIR),
+            path,
+        }
     }
 
     pub fn of(&self, workspace: &str) -> PathBuf {
@@ -70,8 +73,10 @@ impl Files {
 
     /// The names that have a folder, whether or not it holds a state.
     pub fn workspaces(&self) -> Result<Vec<String>> {
-        let named =
-            fs::list(&self.workspace_dir)?.into_iter().filter(|dir| dir.is_dir()).map(|dir| fs::name(&dir).into());
+        let named = fs::list(&self.workspace_dir)?
+            .into_iter()
+            .filter(|dir| dir.is_dir())
+            .map(|dir| fs::name(&dir).into());
         Ok(named.chain([DEFAULT_WORKSPACE.into()]).collect())
     }
 }
@@ -80,7 +85,12 @@ impl Stack {
     /// A stack that no HCL describes any more.
     pub fn gone(root: &Path, path: &str) -> Self {
         let dir = fs::clean(&root.join(path));
-        Self { path: path.into(), backend: Backend::Other("none".into()), cache: Some(dir.join(CACHE)), dir }
+        Self {
+            path: path.into(),
+            backend: Backend::Other("none".into()),
+            cache: Some(dir.join(CACHE)),
+            dir,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -97,7 +107,12 @@ impl Stack {
 
     /// The stack as a word of a shell command.
     pub fn argument(&self) -> String {
-        shell_words::quote(&format!("{}{}", if self.path.starts_with('-') { "./" } else { "" }, self.path)).into()
+        shell_words::quote(&format!(
+            "{}{}",
+            if self.path.starts_with('-') { "./" } else { "" },
+            self.path
+        ))
+        .into()
     }
 
     /// The folders in which Terragrunt has run an engine for this stack.
@@ -113,14 +128,21 @@ fn cache_dirs(cache: &Path) -> Result<Vec<PathBuf>> {
     while let Some((dir, depth)) = pending.pop() {
         let entries = fs::list(&dir)?;
         let marked = |entry: &PathBuf| {
-            matches!(fs::name(entry), ".terraform" | ".terragrunt-module-manifest" | "errored.tfstate")
+            matches!(
+                fs::name(entry),
+                ".terraform" | ".terragrunt-module-manifest" | "errored.tfstate"
+            )
         };
         if depth == 2 || depth > 2 && entries.iter().any(marked) {
             found.push(dir);
         }
-        let below = entries.into_iter().filter(|entry| depth < 2 || !fs::name(entry).starts_with('.'));
+        let below = entries
+            .into_iter()
+            .filter(|entry| depth < 2 || !fs::name(entry).starts_with('.'));
         pending.extend(
-            below.filter(|entry| entry.symlink_metadata().is_ok_and(|meta| meta.is_dir())).map(|dir| (dir, depth + 1)),
+            below
+                .filter(|entry| entry.symlink_metadata().is_ok_and(|meta| meta.is_dir()))
+                .map(|dir| (dir, depth + 1)),
         );
     }
     found.sort();

@@ -10,7 +10,11 @@ use crate::{fs, threads};
 impl Finder {
     /// The stacks that `patterns` name. With none: the stack that holds `cwd`, else every stack below it.
     pub fn select(&self, cwd: &Path, patterns: &[String]) -> Result<Vec<Stack>> {
-        let mut folders = if patterns.is_empty() { self.around(cwd)? } else { Vec::new() };
+        let mut folders = if patterns.is_empty() {
+            self.around(cwd)?
+        } else {
+            Vec::new()
+        };
         for pattern in patterns {
             folders.extend(self.matching(cwd, pattern)?);
         }
@@ -36,12 +40,18 @@ impl Finder {
     }
 
     pub fn holding(&self, dir: &Path) -> Result<Option<Stack>> {
-        Ok(self.folder_holding(dir)?.map(|folder| self.locate(&folder, true)))
+        Ok(self
+            .folder_holding(dir)?
+            .map(|folder| self.locate(&folder, true)))
     }
 
     /// The paths of all stacks, which takes no evaluation of their backends.
     pub fn paths(&self) -> Result<Vec<String>> {
-        Ok(self.folders_below(&self.root)?.iter().map(|folder| fs::relative(&self.root, &folder.dir)).collect())
+        Ok(self
+            .folders_below(&self.root)?
+            .iter()
+            .map(|folder| fs::relative(&self.root, &folder.dir))
+            .collect())
     }
 
     fn locate_all(&self, folders: &[Folder], ask_terragrunt: bool) -> Vec<Stack> {
@@ -53,16 +63,29 @@ impl Finder {
     }
 
     fn stacks_where(&self, wanted: impl Fn(&Folder) -> bool) -> Result<Vec<Folder>> {
-        let folders: Vec<_> = self.candidates()?.iter().filter(|folder| wanted(folder)).collect();
-        let stacks = threads::compute(&folders, |folder| self.is_stack(folder).then(|| (*folder).clone()));
+        let folders: Vec<_> = self
+            .candidates()?
+            .iter()
+            .filter(|folder| wanted(folder))
+            .collect();
+        let stacks = threads::compute(&folders, |folder| {
+            self.is_stack(folder).then(|| (*folder).clone())
+        });
         Ok(stacks.into_iter().flatten().collect())
     }
 
     fn folder_holding(&self, dir: &Path) -> Result<Option<Folder>> {
         // Terragrunt's cache holds copies of the stack's own files.
-        let hidden =
-            |dir: &Path| fs::relative(&self.root, dir).split('/').any(|name| name.len() > 1 && name.starts_with('.'));
-        for dir in dir.ancestors().take_while(|dir| dir.starts_with(&self.root)).filter(|dir| !hidden(dir)) {
+        let hidden = |dir: &Path| {
+            fs::relative(&self.root, dir)
+                .split('/')
+                .any(|name| name.len() > 1 && name.starts_with('.'))
+        };
+        for dir in dir
+            .ancestors()
+            .take_while(|dir| dir.starts_with(&self.root))
+            .filter(|dir| !hidden(dir))
+        {
             let folder = Folder::read(dir)?;
             if self.is_stack(&folder) {
                 return Ok(Some(folder));
@@ -72,12 +95,16 @@ impl Finder {
     }
 
     fn around(&self, dir: &Path) -> Result<Vec<Folder>> {
-        self.folder_holding(dir)?.map_or_else(|| self.folders_below(dir), |folder| Ok(vec![folder]))
+        self.folder_holding(dir)?
+            .map_or_else(|| self.folders_below(dir), |folder| Ok(vec![folder]))
     }
 
     fn matching(&self, cwd: &Path, pattern: &str) -> Result<Vec<Folder>> {
         let paths = [cwd, &self.root].map(|base| fs::resolve(&base.join(pattern)));
-        let dirs: Vec<&PathBuf> = paths.iter().filter(|dir| dir.starts_with(&self.root) && dir.is_dir()).collect();
+        let dirs: Vec<&PathBuf> = paths
+            .iter()
+            .filter(|dir| dir.starts_with(&self.root) && dir.is_dir())
+            .collect();
         for dir in dirs.iter().filter(|_| !pattern.is_empty()) {
             let folder = Folder::read(dir)?;
             if self.is_stack(&folder) {
@@ -85,15 +112,23 @@ impl Finder {
             }
         }
         let name = pattern.trim_end_matches('/');
-        let mut found = if name.is_empty() { Vec::new() } else { self.candidates_named(name)? };
+        let mut found = if name.is_empty() {
+            Vec::new()
+        } else {
+            self.candidates_named(name)?
+        };
         found.retain(|folder| self.is_stack(folder));
         // Some file systems report two links for every folder.
         if found.is_empty() {
             found = self.stacks_where(|folder| !name.is_empty() && folder.dir.ends_with(name))?;
         }
         if found.len() > 1 {
-            let paths: Vec<_> = found.iter().map(|folder| fs::relative(&self.root, &folder.dir)).collect();
-            return Err(error!("`{pattern}` is ambiguous: {}", some_of(&paths, 8)).hint("give the stack's path"));
+            let paths: Vec<_> = found
+                .iter()
+                .map(|folder| fs::relative(&self.root, &folder.dir))
+                .collect();
+            return Err(error!("`{pattern}` is ambiguous: {}", some_of(&paths, 8))
+                .hint("give the stack's path"));
         }
         if found.is_empty()
             && let Some(dir) = dirs.first().filter(|_| !pattern.is_empty())
@@ -103,23 +138,44 @@ impl Finder {
         if found.is_empty() && pattern.contains(['*', '?', '[', '{']) {
             let glob = globs(&[pattern.trim_start_matches("./")])?;
             let matches = |dir: &Path| {
-                [cwd, &self.root, fs::parent(dir)].iter().any(|base| glob.is_match(fs::relative(base, dir)))
+                [cwd, &self.root, fs::parent(dir)]
+                    .iter()
+                    .any(|base| glob.is_match(fs::relative(base, dir)))
             };
             found = self.stacks_where(|folder| matches(&folder.dir))?;
         }
-        if found.is_empty() { Err(self.no_match(pattern, &dirs)?) } else { Ok(found) }
+        if found.is_empty() {
+            Err(self.no_match(pattern, &dirs)?)
+        } else {
+            Ok(found)
+        }
     }
 
     fn no_match(&self, pattern: &str, dirs: &[&PathBuf]) -> Result<Error> {
-        let named = self.candidates()?.iter().map(|folder| &folder.dir).filter(|dir| dir.ends_with(pattern));
-        if dirs.iter().copied().chain(named).any(|dir| self.is_excluded(dir)) {
-            return Ok(error!("`{pattern}` is left out by `exclude` in the settings"));
+        let named = self
+            .candidates()?
+            .iter()
+            .map(|folder| &folder.dir)
+            .filter(|dir| dir.ends_with(pattern));
+        if dirs
+            .iter()
+            .copied()
+            .chain(named)
+            .any(|dir| self.is_excluded(dir))
+        {
+            return Ok(error!(
+                "`{pattern}` is left out by `exclude` in the settings"
+            ));
         }
         let mut paths = self.paths()?;
         let distance = |text: &str| strsim::damerau_levenshtein(text, pattern);
         paths.sort_by_cached_key(|path| distance(path).min(distance(fs::name(Path::new(path)))));
         paths.truncate(3);
         let error = error!("no stack matches `{pattern}`");
-        Ok(if paths.is_empty() { error } else { error.hint(format!("the nearest are {}", paths.join(", "))) })
+        Ok(if paths.is_empty() {
+            error
+        } else {
+            error.hint(format!("the nearest are {}", paths.join(", ")))
+        })
     }
 }

@@ -50,7 +50,9 @@ impl Id {
 /// Twelve hex digits: enough to name a version among those of one stack.
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0[..6].iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+        self.0[..6]
+            .iter()
+            .try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 }
 
@@ -64,7 +66,12 @@ impl TryFrom<String> for Id {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        URL_SAFE_NO_PAD.decode(text).ok().and_then(|bytes| bytes.try_into().ok()).map(Self).ok_or("not a version id")
+        URL_SAFE_NO_PAD
+            .decode(text)
+            .ok()
+            .and_then(|bytes| bytes.try_into().ok())
+            .map(Self)
+            .ok_or("not a version id")
     }
 }
 
@@ -126,12 +133,19 @@ impl State {
 
     fn descends_from(&self, other: &State) -> bool {
         // The serial is compared first, since an id costs a pass over the text.
-        self.descent.ancestors.iter().any(|mark| mark.0 == other.serial && mark.1 == other.id())
+        self.descent
+            .ancestors
+            .iter()
+            .any(|mark| mark.0 == other.serial && mark.1 == other.id())
     }
 
     /// What this version is to `other`, a different version of the same lineage.
     pub fn relation_to(&self, other: &State) -> Relation {
-        let (low, high) = if self.serial <= other.serial { (self, other) } else { (other, self) };
+        let (low, high) = if self.serial <= other.serial {
+            (self, other)
+        } else {
+            (other, self)
+        };
         if self.descends_from(other) {
             return Relation::Descendant;
         }
@@ -142,7 +156,14 @@ impl State {
             (Standing::Edited, Standing::Stored) => Relation::Diverged,
             (Standing::Stored, _) if high.descent.reaches(low.serial) => Relation::Diverged,
             // Its line passed through another version at that very serial.
-            _ if high.descent.ancestors.iter().any(|mark| mark.0 == low.serial) => Relation::Diverged,
+            _ if high
+                .descent
+                .ancestors
+                .iter()
+                .any(|mark| mark.0 == low.serial) =>
+            {
+                Relation::Diverged
+            }
             _ => Relation::Unknown,
         }
     }

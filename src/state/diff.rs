@@ -38,10 +38,16 @@ type Path = Vec<Step>;
 pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) -> Vec<Change> {
     let as_f64 = before.iter().chain(&after).any(|state| state.rounded);
     let sides = [before, after].map(|state| state.map(State::parts));
-    let [before, after] = sides.each_ref().map(|parts| parts.as_ref().map(by_address).unwrap_or_default());
+    let [before, after] = sides
+        .each_ref()
+        .map(|parts| parts.as_ref().map(by_address).unwrap_or_default());
     // Providers copy a sensitive value into attributes that carry no mark.
-    let secrets =
-        before.values().chain(after.values()).filter(|_| show_values).flat_map(|text| secrets(text)).collect();
+    let secrets = before
+        .values()
+        .chain(after.values())
+        .filter(|_| show_values)
+        .flat_map(|text| secrets(text))
+        .collect();
     let addresses: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     let change = |address: &&str| {
         let pair = [before.get(address).copied(), after.get(address).copied()];
@@ -52,17 +58,33 @@ pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) ->
             [_, None] => "removed",
         };
         let listed = show_values || action == "changed";
-        let attributes = if listed { attributes(pair, as_f64, show_values.then_some(&secrets)) } else { Vec::new() };
-        Some(Change { address: address.to_string(), action, attributes })
+        let attributes = if listed {
+            attributes(pair, as_f64, show_values.then_some(&secrets))
+        } else {
+            Vec::new()
+        };
+        Some(Change {
+            address: address.to_string(),
+            action,
+            attributes,
+        })
     };
     addresses.into_iter().filter_map(change).collect()
 }
 
 fn by_address<'a>(parts: &'a Parts<'a>) -> BTreeMap<&'a str, &'a str> {
-    parts.instances().chain(&parts.outputs).map(|item| (item.address.as_str(), item.text)).collect()
+    parts
+        .instances()
+        .chain(&parts.outputs)
+        .map(|item| (item.address.as_str(), item.text))
+        .collect()
 }
 
-fn attributes(pair: [Option<&str>; 2], as_f64: bool, secrets: Option<&HashSet<String>>) -> Vec<Attribute> {
+fn attributes(
+    pair: [Option<&str>; 2],
+    as_f64: bool,
+    secrets: Option<&HashSet<String>>,
+) -> Vec<Attribute> {
     let marks: Vec<Path> = pair.into_iter().flatten().flat_map(marks).collect();
     let [before, after] = pair.map(|text| text.map(leaves).unwrap_or_default());
     let mut found = Vec::new();
@@ -71,31 +93,52 @@ fn attributes(pair: [Option<&str>; 2], as_f64: bool, secrets: Option<&HashSet<St
         if matches!(values, [Some(a), Some(b)] if json::equal(a, b, as_f64)) {
             continue;
         }
-        if values.iter().flatten().all(|value| **value == "[]") && *path == [Step::Key("sensitive_attributes".into())] {
+        if values.iter().flatten().all(|value| **value == "[]")
+            && *path == [Step::Key("sensitive_attributes".into())]
+        {
             continue;
         }
         let hidden_from = marks.iter().filter_map(|mark| covers(mark, path)).min();
         let [before, after] = values.map(|value| {
             let (value, secrets) = (value?, secrets?);
             let plain = plain(value);
-            let copied =
-                secrets.contains(&plain) || secrets.iter().any(|secret| secret.len() > 5 && plain.contains(secret));
-            Some(if hidden_from.is_some() || copied { "(sensitive)".into() } else { value.to_string() })
+            let copied = secrets.contains(&plain)
+                || secrets
+                    .iter()
+                    .any(|secret| secret.len() > 5 && plain.contains(secret));
+            Some(if hidden_from.is_some() || copied {
+                "(sensitive)".into()
+            } else {
+                value.to_string()
+            })
         });
-        found.push(Attribute { path: render(&path[..hidden_from.unwrap_or(path.len())]), before, after });
+        found.push(Attribute {
+            path: render(&path[..hidden_from.unwrap_or(path.len())]),
+            before,
+            after,
+        });
     }
     found.dedup();
     found
 }
 
 fn plain(value: &str) -> String {
-    if value.starts_with('"') { json::unescape(value).into_owned() } else { value.into() }
+    if value.starts_with('"') {
+        json::unescape(value).into_owned()
+    } else {
+        value.into()
+    }
 }
 
 fn leaves(text: &str) -> BTreeMap<Path, &str> {
     fn collect<'a>(text: &'a str, path: &mut Path, leaves: &mut BTreeMap<Path, &'a str>) {
-        let keyed = members(Some(text)).into_iter().map(|(key, value)| (Step::Key(key.into()), value));
-        let indexed = items(Some(text)).into_iter().enumerate().map(|(index, value)| (Step::Index(index), value));
+        let keyed = members(Some(text))
+            .into_iter()
+            .map(|(key, value)| (Step::Key(key.into()), value));
+        let indexed = items(Some(text))
+            .into_iter()
+            .enumerate()
+            .map(|(index, value)| (Step::Index(index), value));
         let children: Vec<_> = keyed.chain(indexed).collect();
         if children.is_empty() {
             leaves.insert(path.clone(), text);
@@ -149,10 +192,17 @@ fn covers(mark: &[Step], path: &[Step]) -> Option<usize> {
 }
 
 fn secrets(text: &str) -> Vec<String> {
-    let value_marks = |mark: &Path| matches!(&mark[0], Step::Key(key) if key == "attributes" || key == "value");
+    let value_marks =
+        |mark: &Path| matches!(&mark[0], Step::Key(key) if key == "attributes" || key == "value");
     let marks: Vec<_> = marks(text).into_iter().filter(value_marks).collect();
-    let leaves = if marks.is_empty() { BTreeMap::new() } else { leaves(text) };
-    let marked = leaves.into_iter().filter(|(path, _)| marks.iter().any(|mark| covers(mark, path).is_some()));
+    let leaves = if marks.is_empty() {
+        BTreeMap::new()
+    } else {
+        leaves(text)
+    };
+    let marked = leaves
+        .into_iter()
+        .filter(|(path, _)| marks.iter().any(|mark| covers(mark, path).is_some()));
     marked
         .filter(|(_, value)| value.starts_with(|c: char| c == '"' || c.is_ascii_digit()))
         .map(|(_, value)| plain(value))
@@ -168,5 +218,9 @@ fn render(path: &[Step]) -> String {
         Step::Key(key) => format!(".{}", key.escape_debug()),
         Step::Index(index) => format!("[{index}]"),
     };
-    path.iter().map(step).collect::<String>().trim_start_matches('.').into()
+    path.iter()
+        .map(step)
+        .collect::<String>()
+        .trim_start_matches('.')
+        .into()
 }

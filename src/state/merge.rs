@@ -25,36 +25,59 @@ pub enum Merged {
 /// Without a base nothing counts as removed, so an instance that only one side has is kept.
 pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) -> Result<Merged> {
     if ours.lineage != theirs.lineage {
-        return Err(
-            error!("the two sides have different lineages, so they are not versions of one state").refused("unrelated")
-        );
+        return Err(error!(
+            "the two sides have different lineages, so they are not versions of one state"
+        )
+        .refused("unrelated"));
     }
-    let (base_parts, our_parts, their_parts) = (base.map(State::parts), ours.parts(), theirs.parts());
-    if ours.opaque || theirs.opaque || our_parts.has_key("modules") || their_parts.has_key("modules") {
-        return Err(
-            error!("a state in format 3, or one that OpenTofu encrypts itself, cannot be merged").refused("forked")
-        );
+    let (base_parts, our_parts, their_parts) =
+        (base.map(State::parts), ours.parts(), theirs.parts());
+    if ours.opaque
+        || theirs.opaque
+        || our_parts.has_key("modules")
+        || their_parts.has_key("modules")
+    {
+        return Err(error!(
+            "a state in format 3, or one that OpenTofu encrypts itself, cannot be merged"
+        )
+        .refused("forked"));
     }
     let mut merger = Merger {
         items: [base_parts.as_ref(), Some(&our_parts), Some(&their_parts)].map(|parts| {
-            let items = parts.into_iter().flat_map(|parts| parts.instances().chain(&parts.outputs));
-            items.map(|item| (item.address.as_str(), item.text)).collect()
+            let items = parts
+                .into_iter()
+                .flat_map(|parts| parts.instances().chain(&parts.outputs));
+            items
+                .map(|item| (item.address.as_str(), item.text))
+                .collect()
         }),
-        as_f64: [base, Some(ours), Some(theirs)].into_iter().flatten().any(|state| state.rounded),
+        as_f64: [base, Some(ours), Some(theirs)]
+            .into_iter()
+            .flatten()
+            .any(|state| state.rounded),
         prefer_theirs: ours.rounded && !theirs.rounded,
         takes,
         conflicts: Vec::new(),
     };
     let resources = merger.resources(base_parts.as_ref(), &our_parts, &their_parts);
     let outputs = merger.items(&our_parts.outputs, &their_parts.outputs);
-    let outputs: Members<'_> =
-        outputs.into_iter().map(|(address, text)| (address["output.".len()..].into(), text)).collect();
+    let outputs: Members<'_> = outputs
+        .into_iter()
+        .map(|(address, text)| (address["output.".len()..].into(), text))
+        .collect();
     if !merger.conflicts.is_empty() {
         return Ok(Merged::Conflicts(merger.conflicts));
     }
     let serial = ours.serial.max(theirs.serial).saturating_add(1).to_string();
-    let replaced = [("serial", serial), ("outputs", object(&outputs, &[])), ("resources", resources)];
-    let mut merged = State::parse(json::reformat(&object(&our_parts.root, &replaced), &Layout::detect(ours.text()))?)?;
+    let replaced = [
+        ("serial", serial),
+        ("outputs", object(&outputs, &[])),
+        ("resources", resources),
+    ];
+    let mut merged = State::parse(json::reformat(
+        &object(&our_parts.root, &replaced),
+        &Layout::detect(ours.text()),
+    )?)?;
     merged.adopt(ours);
     merged.adopt(theirs);
     Ok(Merged::Clean(merged))
@@ -72,9 +95,16 @@ struct Merger<'a> {
 
 impl<'a> Merger<'a> {
     fn choose(&mut self, address: &str, [base, ours, theirs]: [Option<&str>; 3]) -> Side {
-        let equal = |a: Option<&str>, b: Option<&str>| a.zip(b).map_or(a == b, |(a, b)| json::equal(a, b, self.as_f64));
+        let equal = |a: Option<&str>, b: Option<&str>| {
+            a.zip(b)
+                .map_or(a == b, |(a, b)| json::equal(a, b, self.as_f64))
+        };
         if equal(ours, theirs) {
-            return if self.prefer_theirs { Side::Theirs } else { Side::Ours };
+            return if self.prefer_theirs {
+                Side::Theirs
+            } else {
+                Side::Ours
+            };
         }
         match self.takes.get(address) {
             Some(side) => *side,
@@ -91,33 +121,71 @@ impl<'a> Merger<'a> {
         let mut seen = HashSet::new();
         let addresses = ours.iter().chain(theirs).map(|item| item.address.as_str());
         let choose = |address| {
-            let versions = self.items.each_ref().map(|items| items.get(address).copied());
-            Some((address, if self.choose(address, versions) == Side::Ours { versions[1] } else { versions[2] }?))
+            let versions = self
+                .items
+                .each_ref()
+                .map(|items| items.get(address).copied());
+            Some((
+                address,
+                if self.choose(address, versions) == Side::Ours {
+                    versions[1]
+                } else {
+                    versions[2]
+                }?,
+            ))
         };
-        addresses.filter(|address| seen.insert(*address)).filter_map(choose).collect()
+        addresses
+            .filter(|address| seen.insert(*address))
+            .filter_map(choose)
+            .collect()
     }
 
-    fn resources(&mut self, base: Option<&'a Parts<'a>>, ours: &'a Parts<'a>, theirs: &'a Parts<'a>) -> String {
+    fn resources(
+        &mut self,
+        base: Option<&'a Parts<'a>>,
+        ours: &'a Parts<'a>,
+        theirs: &'a Parts<'a>,
+    ) -> String {
         let sides = [base, Some(ours), Some(theirs)].map(|parts| {
             let resources = parts.into_iter().flat_map(|parts| &parts.resources);
-            resources.map(|resource| (resource.address.as_str(), resource)).collect::<HashMap<_, _>>()
+            resources
+                .map(|resource| (resource.address.as_str(), resource))
+                .collect::<HashMap<_, _>>()
         });
         let (mut seen, mut merged) = (HashSet::new(), Vec::new());
-        for first in ours.resources.iter().chain(&theirs.resources).filter(|resource| seen.insert(&resource.address)) {
-            let versions = sides.each_ref().map(|side| side.get(first.address.as_str()).copied());
-            let [_, our_instances, their_instances] = versions.map(|version| version.map_or(&[][..], |r| &r.instances));
+        for first in ours
+            .resources
+            .iter()
+            .chain(&theirs.resources)
+            .filter(|resource| seen.insert(&resource.address))
+        {
+            let versions = sides
+                .each_ref()
+                .map(|side| side.get(first.address.as_str()).copied());
+            let [_, our_instances, their_instances] =
+                versions.map(|version| version.map_or(&[][..], |r| &r.instances));
             let instances = self.items(our_instances, their_instances);
             // The fields beside the instances, such as the provider, merge as one more item.
             let mut header = first;
             if let [_, Some(_), Some(theirs)] = versions {
-                let headers = versions.map(|version| Some(object(&version?.members, &[("instances", "[]".into())])));
-                if self.choose(&first.address, headers.each_ref().map(Option::as_deref)) == Side::Theirs {
+                let headers = versions
+                    .map(|version| Some(object(&version?.members, &[("instances", "[]".into())])));
+                if self.choose(&first.address, headers.each_ref().map(Option::as_deref))
+                    == Side::Theirs
+                {
                     header = theirs;
                 }
             }
             if !instances.is_empty() {
-                let instances = instances.into_iter().map(|(_, text)| text).collect::<Vec<_>>().join(",");
-                merged.push(object(&header.members, &[("instances", format!("[{instances}]"))]));
+                let instances = instances
+                    .into_iter()
+                    .map(|(_, text)| text)
+                    .collect::<Vec<_>>()
+                    .join(",");
+                merged.push(object(
+                    &header.members,
+                    &[("instances", format!("[{instances}]"))],
+                ));
             }
         }
         format!("[{}]", merged.join(","))
@@ -127,11 +195,22 @@ impl<'a> Merger<'a> {
 /// An object of `members`, in which `replaced` keys take new values or come last.
 fn object(members: &Members<'_>, replaced: &[(&str, String)]) -> String {
     let kept = members.iter().map(|(key, value)| {
-        (key.as_ref(), replaced.iter().find(|(name, _)| name == key).map_or(*value, |(_, value)| value))
+        (
+            key.as_ref(),
+            replaced
+                .iter()
+                .find(|(name, _)| name == key)
+                .map_or(*value, |(_, value)| value),
+        )
     });
-    let added = replaced.iter().filter(|(name, _)| json::get(members, name).is_none());
+    let added = replaced
+        .iter()
+        .filter(|(name, _)| json::get(members, name).is_none());
     let member = |(key, value): (&str, &str)| format!("{}:{value}", serde_json::Value::from(key));
-    let all: Vec<_> = kept.chain(added.map(|(name, value)| (*name, value.as_str()))).map(member).collect();
+    let all: Vec<_> = kept
+        .chain(added.map(|(name, value)| (*name, value.as_str())))
+        .map(member)
+        .collect();
     format!("{{{}}}", all.join(","))
 }
 
@@ -143,14 +222,14 @@ mod tests {
     fn state(serial: u64, values: [u8; 8]) -> State {
         let resource = |(name, values): (usize, &[u8])| {
             let present = values.iter().enumerate().filter(|(_, value)| **value > 0);
-            let instances: Vec<_> =
-                present.map(|(i, v)| serde_json::json!({"index_key": i, "attributes": {"v": v}})).collect();
+            let instances: Vec<_> = present
+                .map(|(i, v)| serde_json::json!({"index_key": i, "attributes": {"v": v}}))
+                .collect();
             (!instances.is_empty())
                 .then(|| serde_json::json!({"type": "t", "name": format!("r{name}"), "instances": instances}))
         };
         let resources: Vec<_> = values.chunks(4).enumerate().filter_map(resource).collect();
-        let state =
-            serde_json::json!({"version": 4, "serial": serial, "lineage": "l", "outputs": {}, "resources": resources});
+        let state = serde_json::json!({"version": 4, "serial": serial, "lineage": "l", "outputs": {}, "resources": resources});
         State::parse(state.to_string()).unwrap()
     }
 
@@ -159,7 +238,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(2);
         for _ in 0..500 {
             let base: [u8; 8] = std::array::from_fn(|_| rng.u8(..3));
-            let [ours, theirs] = [(); 2].map(|()| base.map(|value| if rng.u8(..4) == 0 { rng.u8(..4) } else { value }));
+            let [ours, theirs] = [(); 2]
+                .map(|()| base.map(|value| if rng.u8(..4) == 0 { rng.u8(..4) } else { value }));
             let (mut expected, mut takes) = (ours, Takes::new());
             for i in (0..8).filter(|i| theirs[*i] != base[*i]) {
                 expected[i] = theirs[i];
@@ -167,13 +247,30 @@ mod tests {
                     takes.insert(format!("t.r{}[{}]", i / 4, i % 4), Side::Theirs);
                 }
             }
-            let run = |takes| merge(Some(&state(1, base)), &state(2, ours), &state(4, theirs), takes).unwrap();
+            let run = |takes| {
+                merge(
+                    Some(&state(1, base)),
+                    &state(2, ours),
+                    &state(4, theirs),
+                    takes,
+                )
+                .unwrap()
+            };
             let none = Takes::new();
-            let mut conflicts = if let Merged::Conflicts(conflicts) = run(&none) { conflicts } else { Vec::new() };
+            let mut conflicts = if let Merged::Conflicts(conflicts) = run(&none) {
+                conflicts
+            } else {
+                Vec::new()
+            };
             conflicts.sort();
             assert!(conflicts.iter().eq(takes.keys()));
-            let Merged::Clean(merged) = run(&takes) else { panic!("the choices settle every conflict") };
-            assert!(crate::state::diff::diff(Some(&merged), Some(&state(5, expected)), false).is_empty());
+            let Merged::Clean(merged) = run(&takes) else {
+                panic!("the choices settle every conflict")
+            };
+            assert!(
+                crate::state::diff::diff(Some(&merged), Some(&state(5, expected)), false)
+                    .is_empty()
+            );
             assert_eq!(merged.serial, 5);
         }
     }

@@ -42,19 +42,25 @@ impl State {
             return invalid("it has a `sops` key, so it is already encrypted");
         }
         let opaque = has("encrypted_data") && has("encryption_version");
-        if !opaque && json::get(&root, "version").is_none_or(|version| version.parse::<u64>().is_err()) {
+        if !opaque
+            && json::get(&root, "version").is_none_or(|version| version.parse::<u64>().is_err())
+        {
             return invalid("it has no format `version`");
         }
         if !opaque && !["resources", "modules", "lineage"].into_iter().any(has) {
             return invalid("it has neither resources nor a lineage");
         }
-        if json::get(&root, "resources").is_some_and(|resources| !resources.starts_with(['[', 'n'])) {
+        if json::get(&root, "resources").is_some_and(|resources| !resources.starts_with(['[', 'n']))
+        {
             return invalid("its `resources` is not a list");
         }
-        let Some(serial) = json::get(&root, "serial").map_or(Some(0), |serial| serial.parse().ok()) else {
+        let Some(serial) = json::get(&root, "serial").map_or(Some(0), |serial| serial.parse().ok())
+        else {
             return invalid("its serial is not a whole number");
         };
-        let lineage = json::get_string(&root, "lineage").unwrap_or_default().into_owned();
+        let lineage = json::get_string(&root, "lineage")
+            .unwrap_or_default()
+            .into_owned();
         Ok(Self {
             text: text.into(),
             lineage,
@@ -84,7 +90,10 @@ impl State {
     }
 
     pub fn floor(&self) -> Floor {
-        Floor { lineage: self.lineage.clone(), serial: self.serial }
+        Floor {
+            lineage: self.lineage.clone(),
+            serial: self.serial,
+        }
     }
 
     pub fn parts(&self) -> Parts<'_> {
@@ -92,7 +101,10 @@ impl State {
     }
 
     pub fn has_resources_key(&self) -> bool {
-        json::members(&self.text).is_ok_and(|root| root.iter().any(|(key, _)| key == "resources" || key == "modules"))
+        json::members(&self.text).is_ok_and(|root| {
+            root.iter()
+                .any(|(key, _)| key == "resources" || key == "modules")
+        })
     }
 
     /// Whether an engine wrote this only to claim a workspace. At a higher serial, an empty state was destroyed.
@@ -110,12 +122,21 @@ impl State {
         self.serial == other.serial
             && self.lineage == other.lineage
             && (self.text == other.text
-                || json::equal_members(content(&self.text), content(&other.text), self.rounded || other.rounded))
+                || json::equal_members(
+                    content(&self.text),
+                    content(&other.text),
+                    self.rounded || other.rounded,
+                ))
     }
 
     /// Of two states that are the same, whether this one has digits that stock sops took from the other.
     pub fn is_more_exact_than(&self, other: &Self) -> bool {
-        !self.rounded && other.rounded && !self.same_as(&Self { rounded: false, ..other.clone() })
+        !self.rounded
+            && other.rounded
+            && !self.same_as(&Self {
+                rounded: false,
+                ..other.clone()
+            })
     }
 
     /// The addresses of the resource instances that this state has and `other` lacks.
@@ -124,11 +145,20 @@ impl State {
             return Vec::new();
         }
         let (ours, theirs) = (self.parts(), other.parts());
-        let present: std::collections::HashSet<_> =
-            theirs.instances().map(|instance| instance.live_address()).collect();
-        let mut missing: Vec<_> = ours.instances().map(|instance| instance.live_address()).collect();
+        let present: std::collections::HashSet<_> = theirs
+            .instances()
+            .map(|instance| instance.live_address())
+            .collect();
+        let mut missing: Vec<_> = ours
+            .instances()
+            .map(|instance| instance.live_address())
+            .collect();
         missing.dedup();
-        missing.into_iter().filter(|address| !present.contains(address)).map(String::from).collect()
+        missing
+            .into_iter()
+            .filter(|address| !present.contains(address))
+            .map(String::from)
+            .collect()
     }
 
     /// The same text under another serial.

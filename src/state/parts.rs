@@ -32,53 +32,88 @@ const DEPOSED: &str = " (deposed ";
 impl Item<'_> {
     /// The address that a deposed object shares with the instance that replaces it.
     pub fn live_address(&self) -> &str {
-        self.address.rsplit_once(DEPOSED).filter(|_| self.address.ends_with(')')).map_or(&self.address, |split| split.0)
+        self.address
+            .rsplit_once(DEPOSED)
+            .filter(|_| self.address.ends_with(')'))
+            .map_or(&self.address, |split| split.0)
     }
 }
 
 // The text is valid JSON, so these cannot fail. A part of another shape than expected simply holds nothing.
 pub(super) fn members(text: Option<&str>) -> Members<'_> {
-    text.and_then(|text| json::members(text).ok()).unwrap_or_default()
+    text.and_then(|text| json::members(text).ok())
+        .unwrap_or_default()
 }
 
 pub(super) fn items(text: Option<&str>) -> Vec<&str> {
-    text.and_then(|text| json::items(text).ok()).unwrap_or_default()
+    text.and_then(|text| json::items(text).ok())
+        .unwrap_or_default()
 }
 
 impl<'a> Parts<'a> {
     pub fn of(text: &'a str) -> Self {
         let root = members(Some(text));
-        let resources = items(get(&root, "resources")).into_iter().map(Resource::of).collect();
+        let resources = items(get(&root, "resources"))
+            .into_iter()
+            .map(Resource::of)
+            .collect();
         let (outputs, modules) = (get(&root, "outputs"), items(get(&root, "modules")));
-        let mut parts = Self { text, root, resources, outputs: Vec::new() };
+        let mut parts = Self {
+            text,
+            root,
+            resources,
+            outputs: Vec::new(),
+        };
         parts.add_outputs("", outputs);
-        modules.into_iter().for_each(|module| parts.add_version_3_module(module));
+        modules
+            .into_iter()
+            .for_each(|module| parts.add_version_3_module(module));
         parts
     }
 
     fn add_outputs(&mut self, module: &str, outputs: Option<&'a str>) {
-        let item = |(name, text)| Item { address: format!("{module}output.{name}"), text };
+        let item = |(name, text)| Item {
+            address: format!("{module}output.{name}"),
+            text,
+        };
         self.outputs.extend(members(outputs).into_iter().map(item));
     }
 
     /// Addresses are given in today's form, so that an engine's upgrade of the format removes none.
     fn add_version_3_module(&mut self, module: &'a str) {
         let module = members(Some(module));
-        let path = items(get(&module, "path")).into_iter().skip(1).filter(|name| name.starts_with('"'));
-        let prefix: String = path.map(|name| format!("module.{}.", json::unescape(name))).collect();
+        let path = items(get(&module, "path"))
+            .into_iter()
+            .skip(1)
+            .filter(|name| name.starts_with('"'));
+        let prefix: String = path
+            .map(|name| format!("module.{}.", json::unescape(name)))
+            .collect();
         self.add_outputs(&prefix, get(&module, "outputs"));
         for (key, text) in members(get(&module, "resources")) {
             let address = match key.rsplit_once('.') {
-                Some((resource, index)) if index.parse::<u64>().is_ok() => format!("{prefix}{resource}[{index}]"),
+                Some((resource, index)) if index.parse::<u64>().is_ok() => {
+                    format!("{prefix}{resource}[{index}]")
+                }
                 _ => format!("{prefix}{key}"),
             };
-            let instances = vec![Item { address: address.clone(), text }];
-            self.resources.push(Resource { address, text, members: Vec::new(), instances });
+            let instances = vec![Item {
+                address: address.clone(),
+                text,
+            }];
+            self.resources.push(Resource {
+                address,
+                text,
+                members: Vec::new(),
+                instances,
+            });
         }
     }
 
     pub fn instances(&self) -> impl Iterator<Item = &Item<'a>> {
-        self.resources.iter().flat_map(|resource| &resource.instances)
+        self.resources
+            .iter()
+            .flat_map(|resource| &resource.instances)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -110,20 +145,37 @@ impl<'a> Resource<'a> {
     fn of(text: &'a str) -> Self {
         let fields = members(Some(text));
         let field = |key| get_string(&fields, key).unwrap_or_default();
-        let module = get_string(&fields, "module").map(|module| format!("{module}.")).unwrap_or_default();
+        let module = get_string(&fields, "module")
+            .map(|module| format!("{module}."))
+            .unwrap_or_default();
         let mode = if field("mode") == "data" { "data." } else { "" };
         let address = format!("{module}{mode}{}.{}", field("type"), field("name"));
         let instance = |text| {
             let fields = members(Some(text));
             let index = match get(&fields, "index_key") {
-                Some(key) if key.starts_with('"') => format!("[{}]", serde_json::Value::from(json::unescape(key))),
+                Some(key) if key.starts_with('"') => {
+                    format!("[{}]", serde_json::Value::from(json::unescape(key)))
+                }
                 Some("null") | None => String::new(),
                 Some(number) => format!("[{number}]"),
             };
-            let deposed = get_string(&fields, "deposed").map(|key| format!("{DEPOSED}{key})")).unwrap_or_default();
-            Item { address: format!("{address}{index}{deposed}"), text }
+            let deposed = get_string(&fields, "deposed")
+                .map(|key| format!("{DEPOSED}{key})"))
+                .unwrap_or_default();
+            Item {
+                address: format!("{address}{index}{deposed}"),
+                text,
+            }
         };
-        let instances = items(get(&fields, "instances")).into_iter().map(instance).collect();
-        Self { address, text, members: fields, instances }
+        let instances = items(get(&fields, "instances"))
+            .into_iter()
+            .map(instance)
+            .collect();
+        Self {
+            address,
+            text,
+            members: fields,
+            instances,
+        }
     }
 }

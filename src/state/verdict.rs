@@ -51,7 +51,9 @@ pub fn judge(incoming: &State, current: Option<&State>, ledger: Option<&Floor>) 
         return Verdict::Same;
     }
     let Some(current) = current.filter(|current| !current.is_placeholder()) else {
-        return ledger.and_then(|floor| floor.objection(&incoming.floor())).unwrap_or(Verdict::Create);
+        return ledger
+            .and_then(|floor| floor.objection(&incoming.floor()))
+            .unwrap_or(Verdict::Create);
     };
     if incoming.lineage != current.lineage {
         return Verdict::Unrelated;
@@ -60,7 +62,9 @@ pub fn judge(incoming: &State, current: Option<&State>, ledger: Option<&Floor>) 
         Relation::Diverged => Verdict::Forked,
         Relation::Ancestor => Verdict::Behind,
         _ if incoming.serial < current.serial => Verdict::Behind,
-        Relation::Unknown if incoming.serial == current.serial || !current.missing_from(incoming).is_empty() => {
+        Relation::Unknown
+            if incoming.serial == current.serial || !current.missing_from(incoming).is_empty() =>
+        {
             Verdict::Forked
         }
         Relation::Unknown | Relation::Descendant => Verdict::Advance,
@@ -74,10 +78,13 @@ mod tests {
     use crate::state::Standing;
 
     fn state(lineage: &str, serial: u64, names: &str) -> State {
-        let resource = |name| format!(r#"{{"mode":"managed","type":"t","name":"{name}","instances":[{{}}]}}"#);
+        let resource =
+            |name| format!(r#"{{"mode":"managed","type":"t","name":"{name}","instances":[{{}}]}}"#);
         let resources = names.chars().map(resource).collect::<Vec<_>>().join(",");
-        State::parse(format!(r#"{{"version":4,"serial":{serial},"lineage":"{lineage}","resources":[{resources}]}}"#))
-            .unwrap()
+        State::parse(format!(
+            r#"{{"version":4,"serial":{serial},"lineage":"{lineage}","resources":[{resources}]}}"#
+        ))
+        .unwrap()
     }
 
     fn child(parent: &State, serial: u64, names: &str, standing: Standing) -> State {
@@ -92,24 +99,58 @@ mod tests {
         let base = state("l", 5, "a");
         let floor = base.floor();
         let stored = child(&base, 6, "ab", Standing::Stored);
-        let laid_out = State::parse(base.text().replace(',', ", ").replacen('{', r#"{"terraform_version":"9","#, 1));
+        let laid_out = State::parse(base.text().replace(',', ", ").replacen(
+            '{',
+            r#"{"terraform_version":"9","#,
+            1,
+        ));
         for (incoming, current, ledger, verdict) in [
             (laid_out.unwrap(), Some(base.clone()), None, Same),
             (base.clone(), None, Some(&floor), Create),
             (base.clone(), Some(state("other", 1, "")), None, Create),
             (state("l", 4, "a"), None, Some(&floor), Behind),
-            (state("other", 9, "a"), Some(state("x", 1, "")), Some(&floor), Unrelated),
+            (
+                state("other", 9, "a"),
+                Some(state("x", 1, "")),
+                Some(&floor),
+                Unrelated,
+            ),
             (base.clone(), Some(state("other", 2, "")), None, Unrelated),
-            (child(&base, 7, "abc", Standing::Edited), Some(stored.clone()), None, Forked),
-            (stored.clone(), Some(child(&base, 7, "abc", Standing::Stored)), None, Forked),
+            (
+                child(&base, 7, "abc", Standing::Edited),
+                Some(stored.clone()),
+                None,
+                Forked,
+            ),
+            (
+                stored.clone(),
+                Some(child(&base, 7, "abc", Standing::Stored)),
+                None,
+                Forked,
+            ),
             (base.clone(), Some(stored.clone()), None, Behind),
-            (base.clone(), Some(child(&base, 5, "ab", Standing::Edited)), None, Behind),
+            (
+                base.clone(),
+                Some(child(&base, 5, "ab", Standing::Edited)),
+                None,
+                Behind,
+            ),
             (state("l", 5, "ab"), Some(base.clone()), None, Forked),
             (state("l", 6, "b"), Some(base.clone()), None, Forked),
             (state("l", 6, "ab"), Some(base.clone()), None, Advance),
-            (child(&stored, 7, "", Standing::Edited), Some(base.clone()), None, Advance),
+            (
+                child(&stored, 7, "", Standing::Edited),
+                Some(base.clone()),
+                None,
+                Advance,
+            ),
         ] {
-            assert_eq!(judge(&incoming, current.as_ref(), ledger), verdict, "{}", incoming.text());
+            assert_eq!(
+                judge(&incoming, current.as_ref(), ledger),
+                verdict,
+                "{}",
+                incoming.text()
+            );
         }
     }
 
@@ -117,11 +158,23 @@ mod tests {
     #[test]
     fn only_a_descendant_advances() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut family = vec![(child(&state("l", 2, "a"), 3, "a", Standing::Stored), vec![0])];
+        let mut family = vec![(
+            child(&state("l", 2, "a"), 3, "a", Standing::Stored),
+            vec![0],
+        )];
         for index in 1..60 {
             let (parent, line) = &family[rng.usize(..family.len())];
-            let names = format!("{}{}", char::from_u32(0x100 + index as u32).unwrap(), rng.alphabetic());
-            let next = child(parent, parent.serial + rng.u64(1..4), &names, Standing::Stored);
+            let names = format!(
+                "{}{}",
+                char::from_u32(0x100 + index as u32).unwrap(),
+                rng.alphabetic()
+            );
+            let next = child(
+                parent,
+                parent.serial + rng.u64(1..4),
+                &names,
+                Standing::Stored,
+            );
             family.push((next, [line.clone(), vec![index]].concat()));
         }
         for (a, (incoming, line_a)) in family.iter().enumerate() {

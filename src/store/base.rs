@@ -39,7 +39,9 @@ pub(super) struct Base {
 impl Base {
     fn read(path: PathBuf) -> Option<Self> {
         let mut line = String::new();
-        BufReader::new(fs::open(&path).ok()??.take(1 << 20)).read_line(&mut line).ok()?;
+        BufReader::new(fs::open(&path).ok()??.take(1 << 20))
+            .read_line(&mut line)
+            .ok()?;
         serde_json::from_str(&line)
             .ok()
             .filter(|header: &Header| header.format == FORMAT)
@@ -66,27 +68,51 @@ impl Base {
 impl Slot<'_> {
     /// The paths of the base and of the next one.
     fn base_paths(&self, plaintext: &Path) -> (PathBuf, PathBuf) {
-        let path = self.repo.private(false).join("bases").join(kept::short_hash(&self.repo.clone_wide(plaintext), 12));
+        let path = self
+            .repo
+            .private(false)
+            .join("bases")
+            .join(kept::short_hash(&self.repo.clone_wide(plaintext), 12));
         (path.clone(), path.with_extension("next"))
     }
 
     fn base(&self, plaintext: &Path) -> Option<Base> {
         let (path, next) = self.base_paths(plaintext);
-        let published = |next: &Base| plaintext.metadata().is_ok_and(|meta| Some(meta.ino()) == next.header.inode);
-        Base::read(next).filter(published).or_else(|| Base::read(path))
+        let published = |next: &Base| {
+            plaintext
+                .metadata()
+                .is_ok_and(|meta| Some(meta.ino()) == next.header.inode)
+        };
+        Base::read(next)
+            .filter(published)
+            .or_else(|| Base::read(path))
     }
 
     pub fn base_version(&self, plaintext: &Path) -> Option<Version> {
-        self.repo.parse(self.base(plaintext)?.ciphertext().ok()?, true, "the version last used in this work tree").ok()
+        self.repo
+            .parse(
+                self.base(plaintext)?.ciphertext().ok()?,
+                true,
+                "the version last used in this work tree",
+            )
+            .ok()
     }
 
     /// Gives a plaintext its descent. One that is older than its base was put there by hand, and has none.
     pub(super) fn trace_from_base(&self, plaintext: &Path, state: &mut State) {
-        let Some(base) = self.base(plaintext).filter(|base| base.header.lineage == state.lineage) else { return };
+        let Some(base) = self
+            .base(plaintext)
+            .filter(|base| base.header.lineage == state.lineage)
+        else {
+            return;
+        };
         if base.leads_to(state) {
-            (state.descent.ancestors, state.descent.standing) = (base.header.note.ancestors, Standing::Stored);
+            (state.descent.ancestors, state.descent.standing) =
+                (base.header.note.ancestors, Standing::Stored);
         } else if state.serial >= base.header.serial {
-            state.descent.adopt(base.mark(), &base.header.note.ancestors);
+            state
+                .descent
+                .adopt(base.mark(), &base.header.note.ancestors);
             state.descent.standing = Standing::Edited;
         }
     }
@@ -94,7 +120,8 @@ impl Slot<'_> {
     /// With no plaintext, the base may be all that is left of work that `stored` is known to lack.
     pub fn unheeded_base(&self, stored: &Version) -> Option<(Verdict, Version)> {
         let plaintext = self.plaintext_path();
-        self.base(&plaintext).filter(|base| base.header.lineage == stored.lineage && !base.leads_to(stored))?;
+        self.base(&plaintext)
+            .filter(|base| base.header.lineage == stored.lineage && !base.leads_to(stored))?;
         let base = self.base_version(&plaintext)?;
         match stored.relation_to(&base) {
             Relation::Diverged => Some((Verdict::Forked, base)),
@@ -106,13 +133,23 @@ impl Slot<'_> {
     /// Makes an encrypted version the base of a plaintext that already is that version.
     pub(super) fn record_base(&self, plaintext: &Path, version: &Version) -> Result<()> {
         let recorded = self.settle_base(plaintext)?.is_some_and(|base| {
-            base.mark() == version.mark() && base.header.note.ancestors.len() >= version.descent.ancestors.len()
+            base.mark() == version.mark()
+                && base.header.note.ancestors.len() >= version.descent.ancestors.len()
         });
-        if recorded { Ok(()) } else { self.write_base(plaintext, version, None) }
+        if recorded {
+            Ok(())
+        } else {
+            self.write_base(plaintext, version, None)
+        }
     }
 
     /// Makes a version the base of the plaintext with this inode, from the instant that it is published.
-    pub(super) fn prepare_base(&self, plaintext: &Path, version: &Version, inode: u64) -> Result<()> {
+    pub(super) fn prepare_base(
+        &self,
+        plaintext: &Path,
+        version: &Version,
+        inode: u64,
+    ) -> Result<()> {
         self.settle_base(plaintext)?;
         self.write_base(plaintext, version, Some(inode))
     }
@@ -121,16 +158,29 @@ impl Slot<'_> {
     pub(super) fn settle_base(&self, plaintext: &Path) -> Result<Option<Base>> {
         let (path, next) = self.base_paths(plaintext);
         match self.base(plaintext) {
-            Some(base) if base.path == next => Staged::promote(&next, &path).map(|()| Some(Base { path, ..base })),
+            Some(base) if base.path == next => {
+                Staged::promote(&next, &path).map(|()| Some(Base { path, ..base }))
+            }
             base => fs::remove(&next).map(|()| base),
         }
     }
 
     fn write_base(&self, plaintext: &Path, version: &Version, inode: Option<u64>) -> Result<()> {
-        let Some(sealed) = &version.sealed else { return self.drop_base(plaintext) };
-        self.base(plaintext).filter(|base| !base.leads_to(version)).map_or(Ok(()), |base| self.keep_base(&base))?;
+        let Some(sealed) = &version.sealed else {
+            return self.drop_base(plaintext);
+        };
+        self.base(plaintext)
+            .filter(|base| !base.leads_to(version))
+            .map_or(Ok(()), |base| self.keep_base(&base))?;
         let (lineage, note) = (version.lineage.clone(), Note::of(version));
-        let header = Header { format: FORMAT, lineage, serial: version.serial, rounded: version.rounded, inode, note };
+        let header = Header {
+            format: FORMAT,
+            lineage,
+            serial: version.serial,
+            rounded: version.rounded,
+            inode,
+            note,
+        };
         let header = serde_json::to_string(&header).context("cannot write a base")? + "\n";
         let (path, next) = self.base_paths(plaintext);
         fs::create_dirs(fs::parent(&path), 0o700)?;
@@ -144,18 +194,29 @@ impl Slot<'_> {
 
     /// Removes the base of a state that has left this place.
     pub(super) fn drop_base(&self, plaintext: &Path) -> Result<()> {
-        let Some(base) = self.settle_base(plaintext)? else { return Ok(()) };
+        let Some(base) = self.settle_base(plaintext)? else {
+            return Ok(());
+        };
         self.keep_base(&base)?;
         fs::remove(&base.path)
     }
 
     fn keep_base(&self, base: &Base) -> Result<()> {
-        let Header { lineage, rounded, note, .. } = &base.header;
+        let Header {
+            lineage,
+            rounded,
+            note,
+            ..
+        } = &base.header;
         if self.has_kept(note.id)? {
             return Ok(());
         }
         self.store_kept(
-            &kept::Identity { lineage, id: note.id, rounded: *rounded },
+            &kept::Identity {
+                lineage,
+                id: note.id,
+                rounded: *rounded,
+            },
             &base.ciphertext()?,
             true,
             Reason::Overridden,

@@ -55,7 +55,10 @@ pub struct Former {
 
 impl Entry {
     pub fn floor(&self) -> Floor {
-        Floor { lineage: self.lineage.clone(), serial: self.serial }
+        Floor {
+            lineage: self.lineage.clone(),
+            serial: self.serial,
+        }
     }
 }
 
@@ -84,11 +87,19 @@ pub struct Ledger {
 impl Ledger {
     pub(super) fn new(root: &Path) -> Self {
         let (cached, pending, saving) = Default::default();
-        Self { path: root.join(FILE), cached, pending, saving }
+        Self {
+            path: root.join(FILE),
+            cached,
+            pending,
+            saving,
+        }
     }
 
     fn stamp(&self) -> Stamp {
-        self.path.metadata().ok().map(|meta| (meta.ino(), meta.len(), meta.ctime(), meta.ctime_nsec()))
+        self.path
+            .metadata()
+            .ok()
+            .map(|meta| (meta.ino(), meta.len(), meta.ctime(), meta.ctime_nsec()))
     }
 
     /// The entries that the file has now.
@@ -96,17 +107,29 @@ impl Ledger {
         let mut cached = lock(&self.cached);
         let stamp = self.stamp();
         cached.take_if(|(known, _)| *known != stamp);
-        let read =
-            || fs::read_text(&self.path, SIZE_LIMIT)?.map_or(Ok(Entries::new()), |text| parse(&text)).map(Arc::new);
+        let read = || {
+            fs::read_text(&self.path, SIZE_LIMIT)?
+                .map_or(Ok(Entries::new()), |text| parse(&text))
+                .map(Arc::new)
+        };
         cached.get_or_insert_with(|| (stamp, read())).1.clone()
     }
 
     pub fn entry(&self, stack: &str, workspace: &str) -> Result<Option<Entry>> {
         // Taken first, since a save moves changes from the list to the file.
-        let edits: Vec<_> =
-            lock(&self.pending).iter().filter(|change| change.0 == stack && change.1 == workspace).cloned().collect();
-        let saved = self.saved()?.get(stack).and_then(|workspaces| workspaces.get(workspace)).cloned();
-        Ok(edits.into_iter().fold(saved, |entry, (.., edit)| edit.apply(entry)))
+        let edits: Vec<_> = lock(&self.pending)
+            .iter()
+            .filter(|change| change.0 == stack && change.1 == workspace)
+            .cloned()
+            .collect();
+        let saved = self
+            .saved()?
+            .get(stack)
+            .and_then(|workspaces| workspaces.get(workspace))
+            .cloned();
+        Ok(edits
+            .into_iter()
+            .fold(saved, |entry, (.., edit)| edit.apply(entry)))
     }
 
     pub(super) fn change(&self, stack: &str, workspace: &str, edit: Edit) {
@@ -147,23 +170,39 @@ impl Ledger {
 
     /// Merges the base, ours and theirs of a git conflict. Where both changed an entry, the higher serial stands.
     pub fn resolve(&self, texts: [Option<String>; 3], dry_run: bool) -> Result<()> {
-        let [base, ours, theirs] = texts.map(|text| text.map_or(Ok(Entries::new()), |text| parse(&text)));
+        let [base, ours, theirs] =
+            texts.map(|text| text.map_or(Ok(Entries::new()), |text| parse(&text)));
         let (sides, mut merged) = ([base?, ours?, theirs?], Entries::new());
-        for (stack, workspace) in
-            sides[1..].iter().flatten().flat_map(|(stack, all)| all.keys().map(move |name| (stack, name)))
+        for (stack, workspace) in sides[1..]
+            .iter()
+            .flatten()
+            .flat_map(|(stack, all)| all.keys().map(move |name| (stack, name)))
         {
-            let entry = match sides.each_ref().map(|side| side.get(stack).and_then(|all| all.get(workspace))) {
+            let entry = match sides
+                .each_ref()
+                .map(|side| side.get(stack).and_then(|all| all.get(workspace)))
+            {
                 [base, ours, theirs] if ours == base => theirs,
                 [base, ours, theirs] if theirs == base => ours,
-                [_, Some(ours), Some(theirs)] if ours.lineage != theirs.lineage || ours.location != theirs.location => {
-                    return Err(error!("{FILE}: the two sides give {stack} different lineages or locations")
-                        .refused("unrelated")
-                        .hint("edit the file to keep the right entry, and `git add` it"));
+                [_, Some(ours), Some(theirs)]
+                    if ours.lineage != theirs.lineage || ours.location != theirs.location =>
+                {
+                    return Err(error!(
+                        "{FILE}: the two sides give {stack} different lineages or locations"
+                    )
+                    .refused("unrelated")
+                    .hint("edit the file to keep the right entry, and `git add` it"));
                 }
-                [_, ours, theirs] => ours.into_iter().chain(theirs).max_by_key(|entry| entry.serial),
+                [_, ours, theirs] => ours
+                    .into_iter()
+                    .chain(theirs)
+                    .max_by_key(|entry| entry.serial),
             };
             if let Some(entry) = entry {
-                merged.entry(stack.clone()).or_default().insert(workspace.clone(), entry.clone());
+                merged
+                    .entry(stack.clone())
+                    .or_default()
+                    .insert(workspace.clone(), entry.clone());
             }
         }
         if dry_run {
@@ -195,14 +234,24 @@ pub(super) fn parse(text: &str) -> Result<Entries> {
         stacks: Option<Entries>,
     }
     if sops::has_conflict_markers(text) {
-        return Err(error!("{FILE} has git conflict markers").corrupt().hint("run `tgstate merge`"));
+        return Err(error!("{FILE} has git conflict markers")
+            .corrupt()
+            .hint("run `tgstate merge`"));
     }
     match yaml::parse::<File>(text) {
-        Ok(File { version: VERSION, stacks }) => Ok(stacks.unwrap_or_default()),
+        Ok(File {
+            version: VERSION,
+            stacks,
+        }) => Ok(stacks.unwrap_or_default()),
         Err(error) if !yaml::parse::<Header>(text).is_ok_and(|header| header.version > VERSION) => {
-            Err(error.within(FILE).corrupt().hint("restore the file from git"))
+            Err(error
+                .within(FILE)
+                .corrupt()
+                .hint("restore the file from git"))
         }
-        _ => Err(error!("{FILE} has a newer format than this tgstate reads").hint("upgrade tgstate")),
+        _ => {
+            Err(error!("{FILE} has a newer format than this tgstate reads").hint("upgrade tgstate"))
+        }
     }
 }
 
@@ -210,22 +259,43 @@ pub(super) fn parse(text: &str) -> Result<Entries> {
 fn render(entries: &Entries) -> String {
     let scalar = |text: &str| {
         let plain = text.starts_with(|c: char| c.is_ascii_lowercase())
-            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
             && !["null", "true", "false", "yes", "no", "on", "off", "y", "n"].contains(&text);
-        if plain { text.into() } else { json!(text).to_string() }
+        if plain {
+            text.into()
+        } else {
+            json!(text).to_string()
+        }
     };
-    let mut text = format!("# Written by tgstate; commit it. It holds no secret.\nversion: {VERSION}\nstacks:\n");
+    let mut text = format!(
+        "# Written by tgstate; commit it. It holds no secret.\nversion: {VERSION}\nstacks:\n"
+    );
     for (stack, workspaces) in entries {
         let _ = writeln!(text, "\n  {}:", scalar(stack));
         for (workspace, entry) in workspaces {
             let location = match &entry.location {
                 Location::Local { path } => format!("local\n      path: {}", scalar(path)),
                 Location::Pg { schema, table } => {
-                    format!("pg\n      schema: {}\n      table: {}", scalar(schema), scalar(table))
+                    format!(
+                        "pg\n      schema: {}\n      table: {}",
+                        scalar(schema),
+                        scalar(table)
+                    )
                 }
             };
-            let _ = writeln!(text, "    {}:\n      backend: {location}", scalar(workspace));
-            let _ = writeln!(text, "      lineage: {}\n      serial: {}", json!(entry.lineage), entry.serial);
+            let _ = writeln!(
+                text,
+                "    {}:\n      backend: {location}",
+                scalar(workspace)
+            );
+            let _ = writeln!(
+                text,
+                "      lineage: {}\n      serial: {}",
+                json!(entry.lineage),
+                entry.serial
+            );
             if !entry.formerly.is_empty() {
                 let _ = writeln!(text, "      formerly: {}", json!(entry.formerly));
             }

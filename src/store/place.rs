@@ -28,7 +28,10 @@ pub fn encrypted_path(plaintext: &Path) -> PathBuf {
 impl Place {
     /// The encrypted file and the plaintext of one local state.
     pub fn pair(plaintext: &Path) -> [Self; 2] {
-        [Self::Sealed(encrypted_path(plaintext)), Self::Plain(plaintext.to_owned())]
+        [
+            Self::Sealed(encrypted_path(plaintext)),
+            Self::Plain(plaintext.to_owned()),
+        ]
     }
 
     pub fn file(&self) -> Option<&Path> {
@@ -39,7 +42,13 @@ impl Place {
     }
 
     pub fn plaintext_path(&self) -> Option<PathBuf> {
-        self.file().map(|path| if matches!(self, Self::Sealed(_)) { path.with_extension("") } else { path.to_owned() })
+        self.file().map(|path| {
+            if matches!(self, Self::Sealed(_)) {
+                path.with_extension("")
+            } else {
+                path.to_owned()
+            }
+        })
     }
 }
 
@@ -53,14 +62,22 @@ impl Repo {
 
     pub fn location(&self, place: &Place) -> Location {
         match place {
-            Place::Row(table) => Location::Pg { schema: table.schema.clone(), table: table.name.clone() },
-            file => Location::Local { path: self.show(&file.plaintext_path().unwrap_or_default()) },
+            Place::Row(table) => Location::Pg {
+                schema: table.schema.clone(),
+                table: table.name.clone(),
+            },
+            file => Location::Local {
+                path: self.show(&file.plaintext_path().unwrap_or_default()),
+            },
         }
     }
 
     pub fn places(&self, location: &Location) -> Vec<Place> {
         match location {
-            Location::Pg { schema, table } => vec![Place::Row(Table { schema: schema.clone(), name: table.clone() })],
+            Location::Pg { schema, table } => vec![Place::Row(Table {
+                schema: schema.clone(),
+                name: table.clone(),
+            })],
             Location::Local { path } => Place::pair(&fs::clean(&self.root.join(path))).into(),
         }
     }
@@ -72,11 +89,17 @@ impl Repo {
     }
 
     pub fn version_of_blob(&self, blob: &str, label: String) -> Result<Version> {
-        self.version(self.blob(blob).and_then(fs::decode).map_err(|error| error.within(&label))?, label)
+        self.version(
+            self.blob(blob)
+                .and_then(fs::decode)
+                .map_err(|error| error.within(&label))?,
+            label,
+        )
     }
 
     pub fn version_of_file(&self, path: &Path) -> Result<Version> {
-        let text = fs::read_text(path, fs::STATE_LIMIT)?.ok_or_else(|| error!("{} does not exist", path.display()))?;
+        let text = fs::read_text(path, fs::STATE_LIMIT)?
+            .ok_or_else(|| error!("{} does not exist", path.display()))?;
         self.version(text, self.show(path))
     }
 
@@ -94,14 +117,25 @@ impl Repo {
             let mut state = State::parse(plaintext)?;
             // Given a state that is cut short, stock sops drops the unfinished key and reports success.
             if !opened.exact && !state.opaque && !state.has_resources_key() {
-                return Err(error!("it has no `resources`, so it was cut short before it was encrypted").corrupt());
+                return Err(error!(
+                    "it has no `resources`, so it was cut short before it was encrypted"
+                )
+                .corrupt());
             }
-            let note = opened.record.as_ref().and_then(|record| Note::deserialize(&record.note).ok());
+            let note = opened
+                .record
+                .as_ref()
+                .and_then(|record| Note::deserialize(&record.note).ok());
             note.iter().for_each(|note| state.assume_id(note.id));
             state.rounded = !opened.exact;
-            state.descent =
-                Descent { ancestors: note.map(|note| note.ancestors).unwrap_or_default(), standing: Standing::Stored };
-            Ok(Version { sealed: Some(Arc::new(opened)), ..Version::new(state, label) })
+            state.descent = Descent {
+                ancestors: note.map(|note| note.ancestors).unwrap_or_default(),
+                standing: Standing::Stored,
+            };
+            Ok(Version {
+                sealed: Some(Arc::new(opened)),
+                ..Version::new(state, label)
+            })
         };
         parse().map_err(|error: Error| error.within(label))
     }
@@ -116,7 +150,10 @@ pub(super) struct Note {
 
 impl Note {
     pub fn of(state: &State) -> Self {
-        Self { id: state.id(), ancestors: state.descent.ancestors.clone() }
+        Self {
+            id: state.id(),
+            ancestors: state.descent.ancestors.clone(),
+        }
     }
 }
 
@@ -134,7 +171,12 @@ pub struct Version {
 
 impl Version {
     pub fn new(state: State, label: &str) -> Self {
-        Self { state, sealed: None, file: None, label: label.into() }
+        Self {
+            state,
+            sealed: None,
+            file: None,
+            label: label.into(),
+        }
     }
 }
 
@@ -157,15 +199,19 @@ pub enum Found {
 impl Found {
     /// What a write would displace.
     pub fn current(&self) -> Option<&Version> {
-        if let Self::State(version) = self { Some(version) } else { None }
+        if let Self::State(version) = self {
+            Some(version)
+        } else {
+            None
+        }
     }
 
     /// What can be taken from here.
     pub fn incoming(&self) -> Result<Option<&Version>> {
         match self {
-            Self::Empty(label) => Err(error!("{label} is empty (zero bytes)")
-                .corrupt()
-                .hint("`tgstate history` lists the versions that `tgstate restore` can bring back")),
+            Self::Empty(label) => Err(error!("{label} is empty (zero bytes)").corrupt().hint(
+                "`tgstate history` lists the versions that `tgstate restore` can bring back",
+            )),
             found => Ok(found.current()),
         }
     }

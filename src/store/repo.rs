@@ -47,13 +47,19 @@ pub struct Repo {
 
 impl Repo {
     pub fn open(cwd: &Path, options: Options) -> Result<Self> {
-        let cwd = cwd.canonicalize().context(format_args!("cannot enter {}", cwd.display()))?;
+        let cwd = cwd
+            .canonicalize()
+            .context(format_args!("cannot enter {}", cwd.display()))?;
         let git = Git::discover(&cwd)?;
         let root = find_root(&cwd, git.as_ref()).to_owned();
         let config = Config::load(&root)?;
         let ignore = Arc::new(Ignore::new(&root, git.as_ref()));
         let loader = Loader::new(&root, git.as_ref().map(|git| git.top.as_path()));
-        let login = config.vault.login.as_ref().map(|login| vault_login(login, &root));
+        let login = config
+            .vault
+            .login
+            .as_ref()
+            .map(|login| vault_login(login, &root));
         let vault = Arc::new(Vault::new(config.vault.address.clone(), login));
         let (rules, servers, locks, blobs) = Default::default();
         Ok(Self {
@@ -80,12 +86,18 @@ impl Repo {
         let _ = self.ledger.saved();
         let stack = Stack::gone(&self.root, "stack");
         let slot = super::Slot::new(self, &stack, crate::stack::DEFAULT_WORKSPACE);
-        let _ = (slot.rule_recipients(), self.ignore.rule(&slot.plaintext_path()));
+        let _ = (
+            slot.rule_recipients(),
+            self.ignore.rule(&slot.plaintext_path()),
+        );
     }
 
     /// A path as messages and stored files give it: from the root, where it lies inside.
     pub fn show(&self, path: &Path) -> String {
-        path.strip_prefix(&self.root).unwrap_or(path).to_string_lossy().into()
+        path.strip_prefix(&self.root)
+            .unwrap_or(path)
+            .to_string_lossy()
+            .into()
     }
 
     /// The repository, if the path lies in it.
@@ -94,8 +106,17 @@ impl Repo {
     }
 
     pub fn blob(&self, id: &str) -> Result<Vec<u8>> {
-        let start = || self.git.as_ref().ok_or_else(|| crate::error::error!("this is not a git repository"))?.blobs();
-        self.blobs.get_or_init(start).as_ref().map_err(Clone::clone)?.read(id)
+        let start = || {
+            self.git
+                .as_ref()
+                .ok_or_else(|| crate::error::error!("this is not a git repository"))?
+                .blobs()
+        };
+        self.blobs
+            .get_or_init(start)
+            .as_ref()
+            .map_err(Clone::clone)?
+            .read(id)
     }
 
     /// The private folder of this work tree, or the one that the clone's work trees share.
@@ -126,7 +147,9 @@ impl Repo {
 
     /// Takes the clone's lock on a path if it is free. A dry run takes none.
     pub fn try_lock(&self, path: &Path) -> Result<Option<LockGuard<'_>>> {
-        (!self.options.dry_run).then(|| self.locks()?.take(&self.clone_wide(path), false)).transpose()
+        (!self.options.dry_run)
+            .then(|| self.locks()?.take(&self.clone_wide(path), false))
+            .transpose()
     }
 
     pub fn lock(&self, path: &Path) -> Result<Option<LockGuard<'_>>> {
@@ -135,7 +158,8 @@ impl Repo {
 
     /// Tells other runs that this one reads a stack's plaintext.
     pub fn share(&self, stack: &Stack) -> Result<LockGuard<'_>> {
-        self.locks()?.take(&self.clone_wide(&stack.dir.join("\0read")), true)
+        self.locks()?
+            .take(&self.clone_wide(&stack.dir.join("\0read")), true)
     }
 
     pub fn is_shared(&self, stack: &Stack) -> bool {
@@ -143,7 +167,10 @@ impl Repo {
     }
 
     pub fn lock_holder(&self, path: &Path) -> Option<String> {
-        self.private(true).join("clone").exists().then(|| self.locks().ok()?.holder(&self.clone_wide(path)))?
+        self.private(true)
+            .join("clone")
+            .exists()
+            .then(|| self.locks().ok()?.holder(&self.clone_wide(path)))?
     }
 
     /// Writes the ledger's pending changes.
@@ -152,28 +179,52 @@ impl Repo {
             return Ok(());
         }
         // Each holder is done within milliseconds, so even `--lock-timeout 0` waits for this lock.
-        self.ledger.save(|| Patience::new(Duration::from_mins(1)).wait(|| self.try_lock(&self.root.join(ledger::FILE))))
+        self.ledger.save(|| {
+            Patience::new(Duration::from_mins(1))
+                .wait(|| self.try_lock(&self.root.join(ledger::FILE)))
+        })
     }
 }
 
 /// The nearest folder with tgstate's files, else the top of the work tree, else of the Terragrunt tree.
 fn find_root<'a>(cwd: &'a Path, git: Option<&'a Git>) -> &'a Path {
     let has = |dir: &&Path, names: &[&str]| names.iter().any(|name| dir.join(name).exists());
-    let mut inside = cwd.ancestors().take_while(|dir| git.is_none_or(|git| dir.starts_with(&git.top)));
+    let mut inside = cwd
+        .ancestors()
+        .take_while(|dir| git.is_none_or(|git| dir.starts_with(&git.top)));
     let marked = inside.find(|dir| has(dir, &[config::FILE, ledger::FILE]));
-    let topmost = || cwd.ancestors().filter(|dir| has(dir, &["root.hcl", "terragrunt.hcl"])).last();
+    let topmost = || {
+        cwd.ancestors()
+            .filter(|dir| has(dir, &["root.hcl", "terragrunt.hcl"]))
+            .last()
+    };
     let with_rules = || cwd.ancestors().find(|dir| has(dir, &[sops::RULES_FILE]));
-    marked.or(git.map(|git| git.top.as_path())).or_else(topmost).or_else(with_rules).unwrap_or(cwd)
+    marked
+        .or(git.map(|git| git.top.as_path()))
+        .or_else(topmost)
+        .or_else(with_rules)
+        .unwrap_or(cwd)
 }
 
 fn vault_login(login: &config::Login, root: &Path) -> Login {
     let mount = |default: &str| login.mount.clone().unwrap_or_else(|| default.into());
-    let (role, file) = (login.role.clone(), login.jwt_file.as_ref().map(|file| root.join(file)));
+    let (role, file) = (
+        login.role.clone(),
+        login.jwt_file.as_ref().map(|file| root.join(file)),
+    );
     match login.method {
-        Method::Approle => Login::AppRole { mount: mount("approle") },
-        Method::Jwt => Login::Jwt { mount: mount("jwt"), role, file },
-        Method::Kubernetes => {
-            Login::Jwt { mount: mount("kubernetes"), role, file: file.or(Some(SERVICE_ACCOUNT_TOKEN.into())) }
-        }
+        Method::Approle => Login::AppRole {
+            mount: mount("approle"),
+        },
+        Method::Jwt => Login::Jwt {
+            mount: mount("jwt"),
+            role,
+            file,
+        },
+        Method::Kubernetes => Login::Jwt {
+            mount: mount("kubernetes"),
+            role,
+            file: file.or(Some(SERVICE_ACCOUNT_TOKEN.into())),
+        },
     }
 }

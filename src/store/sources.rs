@@ -27,7 +27,10 @@ impl Origin {
     pub fn parse(repo: &Repo, text: &str) -> Result<Self> {
         if let Some(names) = text.strip_prefix("pg:") {
             let (schema, name) = names.rsplit_once(':').unwrap_or((names, "states"));
-            return Ok(Self::Table(Table { schema: schema.into(), name: name.into() }));
+            return Ok(Self::Table(Table {
+                schema: schema.into(),
+                name: name.into(),
+            }));
         }
         let paths = [&repo.root, &repo.cwd].map(|base| fs::resolve(&base.join(text)));
         if let Some(file) = paths.iter().find(|path| path.is_file()) {
@@ -38,10 +41,17 @@ impl Origin {
             }));
         }
         let ledger = repo.ledger.saved()?;
-        let known = paths.iter().map(|path| fs::relative(&repo.root, path)).find(|path| ledger.contains_key(path));
+        let known = paths
+            .iter()
+            .map(|path| fs::relative(&repo.root, path))
+            .find(|path| ledger.contains_key(path));
         let mut named = ledger.keys().filter(|path| Path::new(path).ends_with(text));
         let by_name = named.next().filter(|_| named.next().is_none()).cloned();
-        Ok(Self::Stack(known.or(by_name).unwrap_or_else(|| fs::relative(&repo.root, &paths[0]))))
+        Ok(Self::Stack(
+            known
+                .or(by_name)
+                .unwrap_or_else(|| fs::relative(&repo.root, &paths[0])),
+        ))
     }
 
     pub fn name_of(table: &Table) -> String {
@@ -69,12 +79,19 @@ impl Repo {
         let mut layouts = vec![self.former_files(&stack.path)];
         // Terragrunt copies the stack's folder into its cache, so a state that lives there is found there too.
         let copied = stack.tier() == Some(0) && self.files(stack).path.starts_with(&stack.dir);
-        for dir in working_dirs(stack)?.into_iter().filter(|dir| !copied || *dir == stack.dir) {
+        for dir in working_dirs(stack)?
+            .into_iter()
+            .filter(|dir| !copied || *dir == stack.dir)
+        {
             layouts.push(Files::beside(dir.join(STATE_FILE)));
             // A copied stack's record can name another stack's state, so only its own folder is believed.
-            let recorded =
-                backend_record(&dir).and_then(|record| Some(fs::clean(&dir.join(record["config"]["path"].as_str()?))));
-            layouts.extend(recorded.filter(|path| path.starts_with(&stack.dir)).map(Files::beside));
+            let recorded = backend_record(&dir)
+                .and_then(|record| Some(fs::clean(&dir.join(record["config"]["path"].as_str()?))));
+            layouts.extend(
+                recorded
+                    .filter(|path| path.starts_with(&stack.dir))
+                    .map(Files::beside),
+            );
         }
         Ok(layouts)
     }
@@ -82,7 +99,9 @@ impl Repo {
     fn all_layouts(&self, stack: &Stack, origin: Option<&Origin>) -> Result<Vec<Files>> {
         let mut layouts = self.layouts(stack)?;
         match origin {
-            Some(Origin::Stack(path)) => layouts.extend(self.layouts(&Stack::gone(&self.root, path))?),
+            Some(Origin::Stack(path)) => {
+                layouts.extend(self.layouts(&Stack::gone(&self.root, path))?)
+            }
             Some(Origin::File(path)) => layouts.push(Files::beside(path.clone())),
             _ => {}
         }
@@ -90,17 +109,36 @@ impl Repo {
     }
 
     /// The workspaces that the ledger or any file knows of, and with `rows` the database too.
-    pub fn workspaces(&self, stack: &Stack, origin: Option<&Origin>, rows: bool) -> Result<Vec<String>> {
-        let (ledger, mut names, mut tables) = (self.ledger.saved()?, BTreeSet::new(), BTreeSet::new());
-        let renamed = if let Some(Origin::Stack(path)) = origin { Some(path) } else { None };
-        for (name, entry) in [&stack.path].into_iter().chain(renamed).filter_map(|path| ledger.get(path)).flatten() {
+    pub fn workspaces(
+        &self,
+        stack: &Stack,
+        origin: Option<&Origin>,
+        rows: bool,
+    ) -> Result<Vec<String>> {
+        let (ledger, mut names, mut tables) =
+            (self.ledger.saved()?, BTreeSet::new(), BTreeSet::new());
+        let renamed = if let Some(Origin::Stack(path)) = origin {
+            Some(path)
+        } else {
+            None
+        };
+        for (name, entry) in [&stack.path]
+            .into_iter()
+            .chain(renamed)
+            .filter_map(|path| ledger.get(path))
+            .flatten()
+        {
             names.insert(name.clone());
             // The old table may have workspaces that never entered the ledger.
             if let [Place::Row(table)] = &self.places(&entry.location)[..] {
                 tables.insert(table.clone());
             }
         }
-        for files in self.all_layouts(stack, origin)?.into_iter().chain([self.files(stack)]) {
+        for files in self
+            .all_layouts(stack, origin)?
+            .into_iter()
+            .chain([self.files(stack)])
+        {
             names.extend(files.workspaces()?);
         }
         if let Backend::Pg(pg) = &stack.backend {
@@ -137,11 +175,23 @@ impl Repo {
         self.forget_records(stack, stack.cache_dirs()?, conn_str)
     }
 
-    fn forget_records(&self, stack: &Stack, dirs: Vec<PathBuf>, conn_str: Option<&str>) -> Result<()> {
+    fn forget_records(
+        &self,
+        stack: &Stack,
+        dirs: Vec<PathBuf>,
+        conn_str: Option<&str>,
+    ) -> Result<()> {
         for dir in dirs.into_iter().filter(|_| !self.options.dry_run) {
             let record = backend_record(&dir).unwrap_or_default();
-            let (kind, config) = (record["type"].as_str().unwrap_or("local"), &record["config"]);
-            let is = |key: &str, value: &str| config[key].as_str().is_none_or(|recorded| recorded == value);
+            let (kind, config) = (
+                record["type"].as_str().unwrap_or("local"),
+                &record["config"],
+            );
+            let is = |key: &str, value: &str| {
+                config[key]
+                    .as_str()
+                    .is_none_or(|recorded| recorded == value)
+            };
             let current = match &stack.backend {
                 Backend::Pg(pg) => {
                     kind == "pg"
@@ -150,7 +200,9 @@ impl Repo {
                         && conn_str.is_none_or(|text| is("conn_str", text))
                 }
                 Backend::Local(files) => {
-                    kind == "local" && fs::clean(&dir.join(config["path"].as_str().unwrap_or(STATE_FILE))) == files.path
+                    kind == "local"
+                        && fs::clean(&dir.join(config["path"].as_str().unwrap_or(STATE_FILE)))
+                            == files.path
                 }
                 _ => true,
             };
@@ -182,13 +234,23 @@ impl Slot<'_> {
         let mut places = Vec::new();
         if let Some(entry) = self.entry()? {
             places.extend(repo.places(&entry.location));
-            for former in entry.formerly.iter().filter(|former| retired_too || !former.retired) {
+            for former in entry
+                .formerly
+                .iter()
+                .filter(|former| retired_too || !former.retired)
+            {
                 places.extend(repo.places(&former.location));
-                layouts
-                    .extend(Some(repo.former_files(&former.stack)).filter(|_| !repo.root.join(&former.stack).exists()));
+                layouts.extend(
+                    Some(repo.former_files(&former.stack))
+                        .filter(|_| !repo.root.join(&former.stack).exists()),
+                );
             }
         }
-        places.extend(layouts.iter().flat_map(|files| Place::pair(&files.of(&self.workspace))));
+        places.extend(
+            layouts
+                .iter()
+                .flat_map(|files| Place::pair(&files.of(&self.workspace))),
+        );
         if let Some(Origin::Table(table)) = self.origin {
             places.push(Place::Row(table.clone()));
         }
@@ -205,20 +267,36 @@ impl Slot<'_> {
         places.retain(|place| place.file().is_none_or(fs::present));
         if !places.is_empty() {
             // Through a symbolic link, two paths are one file.
-            let mut seen: BTreeSet<_> = self.own_places().iter().filter_map(Place::file).map(fs::resolve).collect();
-            places.retain(|place| place.file().is_none_or(|file| seen.insert(fs::resolve(file))));
+            let mut seen: BTreeSet<_> = self
+                .own_places()
+                .iter()
+                .filter_map(Place::file)
+                .map(fs::resolve)
+                .collect();
+            places.retain(|place| {
+                place
+                    .file()
+                    .is_none_or(|file| seen.insert(fs::resolve(file)))
+            });
             let ledger = self.repo.ledger.saved()?;
             let ours = |path: &String| {
-                *path == self.stack.path || matches!(self.origin, Some(Origin::Stack(old)) if old == path)
+                *path == self.stack.path
+                    || matches!(self.origin, Some(Origin::Stack(old)) if old == path)
             };
             let others = ledger
                 .iter()
                 .filter(|(path, _)| !ours(path))
                 .filter_map(|(path, all)| Some((path, all.get(&self.workspace)?)));
-            let locations: Vec<Location> = places.iter().map(|place| self.repo.location(place)).collect();
-            let taken = others
-                .filter(|(path, entry)| locations.contains(&entry.location) && self.repo.root.join(path).exists());
-            let taken: Vec<_> = taken.flat_map(|(_, entry)| self.repo.places(&entry.location)).collect();
+            let locations: Vec<Location> = places
+                .iter()
+                .map(|place| self.repo.location(place))
+                .collect();
+            let taken = others.filter(|(path, entry)| {
+                locations.contains(&entry.location) && self.repo.root.join(path).exists()
+            });
+            let taken: Vec<_> = taken
+                .flat_map(|(_, entry)| self.repo.places(&entry.location))
+                .collect();
             places.retain(|place| !taken.contains(place));
         }
         Ok(places)

@@ -30,7 +30,11 @@ impl Slot<'_> {
         let (mut moments, mut failures) = (Vec::new(), Vec::new());
         let mut places = [vec![self.home()], self.former_places(true)?].concat();
         places.retain(|place| {
-            place.file().is_none_or(|file| !file.components().any(|part| part.as_os_str() == crate::stack::CACHE))
+            place.file().is_none_or(|file| {
+                !file
+                    .components()
+                    .any(|part| part.as_os_str() == crate::stack::CACHE)
+            })
         });
         for (index, place) in places.iter().enumerate() {
             let listed = match place {
@@ -40,9 +44,16 @@ impl Slot<'_> {
                 Place::Sealed(file) | Place::Plain(file) => self.commits(file),
                 Place::Row(_) => continue,
             };
-            listed.map_or_else(|error| failures.push(error), |listed| moments.extend(listed));
+            listed.map_or_else(
+                |error| failures.push(error),
+                |listed| moments.extend(listed),
+            );
         }
-        let former = self.entry()?.into_iter().flat_map(|entry| entry.formerly).map(|former| former.stack);
+        let former = self
+            .entry()?
+            .into_iter()
+            .flat_map(|entry| entry.formerly)
+            .map(|former| former.stack);
         for path in [self.stack.path.clone()].into_iter().chain(former) {
             moments.extend(self.kept(&path)?.into_iter().map(|kept| Moment {
                 id: format!("kept-{}", kept.id),
@@ -58,7 +69,11 @@ impl Slot<'_> {
     }
 
     fn commits(&self, file: &std::path::Path) -> Result<Vec<Moment>> {
-        let Some(git) = self.repo.git_of(file).filter(|git| git.resolve("HEAD").is_some()) else {
+        let Some(git) = self
+            .repo
+            .git_of(file)
+            .filter(|git| git.resolve("HEAD").is_some())
+        else {
             return Ok(Vec::new());
         };
         let mut log = git.log("HEAD", file, true)?;
@@ -78,8 +93,11 @@ impl Slot<'_> {
 
     fn rows(&self, table: &Table, is_home: bool) -> Result<Vec<Moment>> {
         let server = self.server()?;
-        let prefix =
-            if is_home { "pg".into() } else { format!("pg-{}", super::kept::short_hash(&table.to_string(), 2)) };
+        let prefix = if is_home {
+            "pg".into()
+        } else {
+            format!("pg-{}", super::kept::short_hash(&table.to_string(), 2))
+        };
         let moment = |id, time, author, content| Moment {
             id: format!("{prefix}-{id}"),
             source: "postgres",
@@ -88,14 +106,21 @@ impl Slot<'_> {
             content,
         };
         let live = server.names(table)?.contains(&self.workspace);
-        let mut moments =
-            Vec::from_iter(live.then(|| {
-                moment("current".into(), jiff::Timestamp::now().as_second(), None, Content::Row(table.clone()))
-            }));
+        let mut moments = Vec::from_iter(live.then(|| {
+            moment(
+                "current".into(),
+                jiff::Timestamp::now().as_second(),
+                None,
+                Content::Row(table.clone()),
+            )
+        }));
         let displaced = match server.displaced(table, &self.workspace) {
             Ok(displaced) => displaced,
             Err(error) => {
-                crate::notice::warning!("{}: the database's earlier versions are not listed: {error}", self.stack.path);
+                crate::notice::warning!(
+                    "{}: the database's earlier versions are not listed: {error}",
+                    self.stack.path
+                );
                 Vec::new()
             }
         };
@@ -104,7 +129,12 @@ impl Slot<'_> {
             if let Some(next) = moments.last_mut() {
                 next.author = Some(row.by);
             }
-            moments.push(moment(row.id.to_string(), row.time, None, Content::Displaced(table.clone(), row.id)));
+            moments.push(moment(
+                row.id.to_string(),
+                row.time,
+                None,
+                Content::Displaced(table.clone(), row.id),
+            ));
         }
         Ok(moments)
     }
@@ -113,8 +143,13 @@ impl Slot<'_> {
         let label = moment.id.clone();
         match &moment.content {
             Content::Blob(blob) => self.repo.version_of_blob(blob, label),
-            Content::Kept(file) => self.repo.version_of_file(file).map(|version| Version { label, ..version }),
-            Content::Displaced(table, id) => self.repo.version(self.server()?.read_displaced(table, *id)?, label),
+            Content::Kept(file) => self
+                .repo
+                .version_of_file(file)
+                .map(|version| Version { label, ..version }),
+            Content::Displaced(table, id) => self
+                .repo
+                .version(self.server()?.read_displaced(table, *id)?, label),
             Content::Row(table) => match self.read(&Place::Row(table.clone()))? {
                 Found::State(version) => Ok(*version),
                 _ => Err(error!("the row in {table} holds no state")),

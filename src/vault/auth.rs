@@ -39,7 +39,10 @@ impl Vault {
         if token.is_none() {
             *token = Some(match (stored_token()?, &self.login) {
                 (None, Some(login)) => self.log_in(login)?,
-                (secret, _) => Token { secret, from_login: false },
+                (secret, _) => Token {
+                    secret,
+                    from_login: false,
+                },
             });
         }
         Ok(token.as_ref().and_then(|token| token.secret.clone()))
@@ -47,13 +50,19 @@ impl Vault {
 
     /// After a denial: logs in if the token itself is no good, and tells whether there is now another one to try.
     pub(super) fn replace_invalid(&self, denied: Option<&Secret>) -> Result<bool> {
-        let Some(login) = &self.login else { return Ok(false) };
+        let Some(login) = &self.login else {
+            return Ok(false);
+        };
         let mut token = lock(&self.token);
-        if token.as_ref().is_some_and(|token| token.secret.as_ref() != denied) {
+        if token
+            .as_ref()
+            .is_some_and(|token| token.secret.as_ref() != denied)
+        {
             return Ok(true);
         }
         let invalid = matches!(
-            self.send(denied, LOOKUP, &async |client| raw(client, LOOKUP, None).await),
+            self.send(denied, LOOKUP, &async |client| raw(client, LOOKUP, None)
+                .await),
             Err(Failure::Status(403, _))
         );
         if invalid {
@@ -63,45 +72,69 @@ impl Vault {
     }
 
     fn log_in(&self, login: &Login) -> Result<Token> {
-        let required = |name| env::var(name).ok_or_else(|| error!("the Vault login needs {name}, which is not set"));
+        let required = |name| {
+            env::var(name).ok_or_else(|| error!("the Vault login needs {name}, which is not set"))
+        };
         let (mount, body) = match login {
-            Login::AppRole { mount } => {
-                (mount, json!({ "role_id": required("VAULT_ROLE_ID")?, "secret_id": env::var("VAULT_SECRET_ID") }))
-            }
+            Login::AppRole { mount } => (
+                mount,
+                json!({ "role_id": required("VAULT_ROLE_ID")?, "secret_id": env::var("VAULT_SECRET_ID") }),
+            ),
             Login::Jwt { mount, role, file } => {
                 let jwt = match file {
-                    Some(file) => fs::read_required(file).map_err(|error| error.within("the Vault login's JWT"))?,
-                    None => env::var("VAULT_ID_TOKEN").map_or_else(|| required("VAULT_JWT"), Ok)?.into(),
+                    Some(file) => fs::read_required(file)
+                        .map_err(|error| error.within("the Vault login's JWT"))?,
+                    None => env::var("VAULT_ID_TOKEN")
+                        .map_or_else(|| required("VAULT_JWT"), Ok)?
+                        .into(),
                 };
                 (mount, json!({ "role": role, "jwt": jwt.trim() }))
             }
         };
         let path = format!("auth/{}/login", mount.trim_matches('/'));
-        let answer = self.send(None, &path, &async |client| raw(client, &path, Some(body.clone())).await);
+        let answer = self.send(None, &path, &async |client| {
+            raw(client, &path, Some(body.clone())).await
+        });
         let answer = answer.map_err(|failure| match failure {
             Failure::Status(_, reason) => error!("Vault refused the login at {path}: {reason}")
                 .hint("check `vault.login` in .tgstate.yaml, and that the role is bound to this identity"),
             Failure::Other(error) => error,
         })?;
-        let token =
-            answer["auth"]["client_token"].as_str().ok_or_else(|| error!("the login at {path} gave no token"))?;
-        Ok(Token { secret: Some(Secret::new(header(token, "the login's token")?)), from_login: true })
+        let token = answer["auth"]["client_token"]
+            .as_str()
+            .ok_or_else(|| error!("the login at {path} gave no token"))?;
+        Ok(Token {
+            secret: Some(Secret::new(header(token, "the login's token")?)),
+            from_login: true,
+        })
     }
 
     /// Makes sure of a valid token, and returns the time left to it if it can be renewed.
     pub fn check_token(&self) -> Result<Option<Duration>> {
-        let data = self.request(LOOKUP, None).map_err(|failure| match failure {
-            Failure::Status(403, _) => error!("the Vault token is invalid or has expired").hint("run `vault login`"),
-            failure => failure.explain("read", LOOKUP),
-        })?;
-        Ok(data["data"]["ttl"].as_u64().filter(|_| data["data"]["renewable"] == true).map(Duration::from_secs))
+        let data =
+            self.request(LOOKUP, None)
+                .map_err(|failure| match failure {
+                    Failure::Status(403, _) => error!("the Vault token is invalid or has expired")
+                        .hint("run `vault login`"),
+                    failure => failure.explain("read", LOOKUP),
+                })?;
+        Ok(data["data"]["ttl"]
+            .as_u64()
+            .filter(|_| data["data"]["renewable"] == true)
+            .map(Duration::from_secs))
     }
 
     /// Extends the token, and returns the time left to it.
     pub fn renew_token(&self) -> Result<Duration> {
         let path = "auth/token/renew-self";
-        let answer = self.request(path, Some(json!({}))).map_err(|failure| failure.explain("update", path))?;
-        Ok(Duration::from_secs(answer["auth"]["lease_duration"].as_u64().unwrap_or_default()))
+        let answer = self
+            .request(path, Some(json!({})))
+            .map_err(|failure| failure.explain("update", path))?;
+        Ok(Duration::from_secs(
+            answer["auth"]["lease_duration"]
+                .as_u64()
+                .unwrap_or_default(),
+        ))
     }
 
     /// Whether any request has needed a token.
@@ -115,30 +148,50 @@ impl Vault {
 
     /// The token that a login gave, which no other program could find.
     pub fn login_token(&self) -> Option<Secret> {
-        lock(&self.token).as_ref().filter(|token| token.from_login)?.secret.clone()
+        lock(&self.token)
+            .as_ref()
+            .filter(|token| token.from_login)?
+            .secret
+            .clone()
     }
 }
 
 fn stored_token() -> Result<Option<Secret>> {
-    let in_home = |name| env::in_home(name).map_or(Ok(None), |path| fs::read_text(&path, fs::CONFIG_LIMIT));
+    let in_home =
+        |name| env::in_home(name).map_or(Ok(None), |path| fs::read_text(&path, fs::CONFIG_LIMIT));
     let (text, source) = if let Some(token) = env::var("VAULT_TOKEN") {
         (token.into(), "VAULT_TOKEN")
     } else if let Some(helper) = helper()? {
-        let output = Command::new(&helper).arg("get").stdin(Stdio::null()).output();
+        let output = Command::new(&helper)
+            .arg("get")
+            .stdin(Stdio::null())
+            .output();
         let output = output.context(format_args!("cannot run the Vault token helper {helper}"))?;
         if !output.status.success() {
-            return Err(error!("the Vault token helper {helper} failed ({})", output.status));
+            return Err(error!(
+                "the Vault token helper {helper} failed ({})",
+                output.status
+            ));
         }
         (fs::decode(output.stdout)?, "the token helper's answer")
     } else {
-        (in_home(".vault-token")?.unwrap_or_default(), "~/.vault-token")
+        (
+            in_home(".vault-token")?.unwrap_or_default(),
+            "~/.vault-token",
+        )
     };
-    Ok(Some(header(&text, source)?).filter(|token| !token.is_empty()).map(Secret::new))
+    Ok(Some(header(&text, source)?)
+        .filter(|token| !token.is_empty())
+        .map(Secret::new))
 }
 
 fn helper() -> Result<Option<String>> {
-    let path = env::var("VAULT_CONFIG_PATH").map(PathBuf::from).or_else(|| env::in_home(".vault"));
-    let Some(path) = path.filter(|path| Path::is_file(path)) else { return Ok(None) };
+    let path = env::var("VAULT_CONFIG_PATH")
+        .map(PathBuf::from)
+        .or_else(|| env::in_home(".vault"));
+    let Some(path) = path.filter(|path| Path::is_file(path)) else {
+        return Ok(None);
+    };
     let body = hcl_edit::parser::parse_body(&fs::read_required(&path)?)
         .map_err(|_| error!("{} is not HCL", path.display()))?;
     Ok(body

@@ -27,25 +27,44 @@ impl Vault {
         if stale {
             *cached = None;
         }
-        cached.get_or_insert_with(|| self.fetch(path.trim_matches('/'), stale)).clone()
+        cached
+            .get_or_insert_with(|| self.fetch(path.trim_matches('/'), stale))
+            .clone()
     }
 
     fn api_path(&self, path: &str) -> Result<(String, bool)> {
-        let from_database =
-            matches!(path.rsplit('/').nth(1), Some("creds" | "static-creds")) && path.starts_with("database/");
-        if from_database { Ok((path.into(), false)) } else { self.secret_path(path) }
+        let from_database = matches!(path.rsplit('/').nth(1), Some("creds" | "static-creds"))
+            && path.starts_with("database/");
+        if from_database {
+            Ok((path.into(), false))
+        } else {
+            self.secret_path(path)
+        }
     }
 
     fn fetch(&self, path: &str, fetched_again: bool) -> Result<Credentials> {
         let read = || {
             let (path, versioned) = self.api_path(path)?;
             let answer = self.request(&path, None).map_err(|failure| match failure {
-                Failure::Status(400, _) => failure.explain("read", &path).hint("check `postgres.vault_credentials`"),
+                Failure::Status(400, _) => failure
+                    .explain("read", &path)
+                    .hint("check `postgres.vault_credentials`"),
                 failure => failure.explain("read", &path),
             })?;
-            let data = if versioned { &answer["data"]["data"] } else { &answer["data"] };
-            let field = |name| data[name].as_str().ok_or_else(|| error!("the secret at {path} has no `{name}` field"));
-            let lease = answer["lease_id"].as_str().filter(|_| answer["renewable"] == true).map(String::from);
+            let data = if versioned {
+                &answer["data"]["data"]
+            } else {
+                &answer["data"]
+            };
+            let field = |name| {
+                data[name]
+                    .as_str()
+                    .ok_or_else(|| error!("the secret at {path} has no `{name}` field"))
+            };
+            let lease = answer["lease_id"]
+                .as_str()
+                .filter(|_| answer["renewable"] == true)
+                .map(String::from);
             let lease = lease.zip(answer["lease_duration"].as_u64().map(Duration::from_secs));
             Ok(Credentials {
                 username: field("username")?.into(),
@@ -54,7 +73,9 @@ impl Vault {
                 fetched_again,
             })
         };
-        read().map_err(|error: crate::error::Error| error.within("cannot get the database credentials"))
+        read().map_err(|error: crate::error::Error| {
+            error.within("cannot get the database credentials")
+        })
     }
 
     pub fn require_credentials(&self, path: &str) -> Result<()> {
@@ -63,7 +84,12 @@ impl Vault {
 
     /// The lease of the login in use, and how long it lasts.
     pub fn lease(&self) -> Option<(String, Duration)> {
-        lock(&self.credentials).as_ref()?.as_ref().ok()?.lease.clone()
+        lock(&self.credentials)
+            .as_ref()?
+            .as_ref()
+            .ok()?
+            .lease
+            .clone()
     }
 
     /// Extends a lease, and returns the time left to it.
@@ -72,6 +98,8 @@ impl Vault {
         let answer = self
             .request(path, Some(json!({ "lease_id": lease })))
             .map_err(|failure| failure.explain("update", path))?;
-        Ok(Duration::from_secs(answer["lease_duration"].as_u64().unwrap_or_default()))
+        Ok(Duration::from_secs(
+            answer["lease_duration"].as_u64().unwrap_or_default(),
+        ))
     }
 }

@@ -28,13 +28,21 @@ pub struct Http {
 impl Http {
     pub fn new(address: &str) -> Result<Self> {
         let socket = address.strip_prefix("unix://");
-        let url =
-            Url::parse(if socket.is_some() { "http://localhost" } else { address.trim().trim_end_matches('/') }).ok();
+        let url = Url::parse(if socket.is_some() {
+            "http://localhost"
+        } else {
+            address.trim().trim_end_matches('/')
+        })
+        .ok();
         let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url =
-            url.ok_or_else(|| error!("the Vault address is not an http, https or unix URL").hint("check VAULT_ADDR"))?;
+        let url = url.ok_or_else(|| {
+            error!("the Vault address is not an http, https or unix URL").hint("check VAULT_ADDR")
+        })?;
         let timeout = match env::var("VAULT_CLIENT_TIMEOUT") {
-            Some(text) => text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)),
+            Some(text) => text
+                .parse()
+                .map(Duration::from_secs)
+                .or_else(|_| humantime::parse_duration(text)),
             None => Ok(net::TIMEOUT),
         };
         let mut builder = reqwest::Client::builder()
@@ -42,7 +50,9 @@ impl Http {
             .timeout(timeout.context("VAULT_CLIENT_TIMEOUT")?)
             .redirect(Policy::custom(redirect));
         if let Some(proxy) = env::var("VAULT_PROXY_ADDR").or(env::var("VAULT_HTTP_PROXY")) {
-            builder = builder.proxy(reqwest::Proxy::all(proxy).map_err(|_| error!("VAULT_PROXY_ADDR is not a URL"))?);
+            builder = builder.proxy(
+                reqwest::Proxy::all(proxy).map_err(|_| error!("VAULT_PROXY_ADDR is not a URL"))?,
+            );
         } else if is_loopback(&url) {
             builder = builder.no_proxy();
         }
@@ -56,15 +66,24 @@ impl Http {
             namespace: env::var("VAULT_NAMESPACE")
                 .map(|name| header(name, "VAULT_NAMESPACE").map(String::from))
                 .transpose()?,
-            retries: env::var("VAULT_MAX_RETRIES").map_or(Ok(2), str::parse).context("VAULT_MAX_RETRIES")?,
+            retries: env::var("VAULT_MAX_RETRIES")
+                .map_or(Ok(2), str::parse)
+                .context("VAULT_MAX_RETRIES")?,
         })
     }
 
     pub fn client(&self, token: Option<&Secret>) -> VaultClient {
-        let token = token.map(|token| token.expose().to_owned()).unwrap_or_default();
+        let token = token
+            .map(|token| token.expose().to_owned())
+            .unwrap_or_default();
         VaultClient {
             http: rustify::clients::reqwest::Client::new(self.url.as_str(), self.client.clone()),
-            middle: EndpointMiddleware { token, version: "v1".into(), wrap: None, namespace: self.namespace.clone() },
+            middle: EndpointMiddleware {
+                token,
+                version: "v1".into(),
+                wrap: None,
+                namespace: self.namespace.clone(),
+            },
             // Requests use the two fields above alone.
             settings: VaultClientSettings {
                 address: self.url.clone(),
@@ -95,7 +114,11 @@ pub fn header<'a>(text: &'a str, source: &str) -> Result<&'a str> {
 /// A standby may name the active node, once. The token never follows it to plain HTTP.
 fn redirect(attempt: Attempt<'_>) -> reqwest::redirect::Action {
     match attempt.previous() {
-        [first] if attempt.url().scheme() == "https" || attempt.url().origin() == first.origin() => attempt.follow(),
+        [first]
+            if attempt.url().scheme() == "https" || attempt.url().origin() == first.origin() =>
+        {
+            attempt.follow()
+        }
         [_] => attempt.error("redirects to plain HTTP, where the token must not go"),
         _ => attempt.error("redirects more than once"),
     }
@@ -110,21 +133,42 @@ fn is_loopback(url: &Url) -> bool {
 }
 
 fn tls() -> Result<Tls> {
-    let read =
-        |name| env::var(name).map(|path| fs::read_required(Path::new(path)).map_err(|e| e.within(name))).transpose();
+    let read = |name| {
+        env::var(name)
+            .map(|path| fs::read_required(Path::new(path)).map_err(|e| e.within(name)))
+            .transpose()
+    };
     let folder = |dir| {
-        fs::list(Path::new(dir))?.iter().filter(|f| f.is_file()).map(|f| Ok(fs::read_required(f)? + "\n")).collect()
+        fs::list(Path::new(dir))?
+            .iter()
+            .filter(|f| f.is_file())
+            .map(|f| Ok(fs::read_required(f)? + "\n"))
+            .collect()
     };
     let roots = match read("VAULT_CACERT")?.or(env::var("VAULT_CACERT_BYTES").map(String::from)) {
-        None => env::var("VAULT_CAPATH").map::<Result<String>, _>(folder).transpose()?,
+        None => env::var("VAULT_CAPATH")
+            .map::<Result<String>, _>(folder)
+            .transpose()?,
         roots => roots,
     };
     let identity = match (read("VAULT_CLIENT_CERT")?, read("VAULT_CLIENT_KEY")?) {
         (Some(certificate), Some(key)) => Some((certificate, Secret::new(key))),
         (None, None) => None,
-        _ => return Err(error!("VAULT_CLIENT_CERT and VAULT_CLIENT_KEY must be set together")),
+        _ => {
+            return Err(error!(
+                "VAULT_CLIENT_CERT and VAULT_CLIENT_KEY must be set together"
+            ));
+        }
     };
-    let check =
-        if env::var("VAULT_SKIP_VERIFY").is_some_and(env::is_true) { Check::Nothing } else { Check::ChainAndName };
-    Ok(Tls { check, roots, identity, server_name: env::var("VAULT_TLS_SERVER_NAME").map(String::from) })
+    let check = if env::var("VAULT_SKIP_VERIFY").is_some_and(env::is_true) {
+        Check::Nothing
+    } else {
+        Check::ChainAndName
+    };
+    Ok(Tls {
+        check,
+        roots,
+        identity,
+        server_name: env::var("VAULT_TLS_SERVER_NAME").map(String::from),
+    })
 }

@@ -45,7 +45,9 @@ pub struct Lock<'a> {
 
 impl Holder {
     fn this_process() -> Self {
-        let namespace = std::fs::read_link("/proc/self/ns/pid").ok().map(|link| link.display().to_string());
+        let namespace = std::fs::read_link("/proc/self/ns/pid")
+            .ok()
+            .map(|link| link.display().to_string());
         Self {
             name: format!("{}-{}", env::hostname(), std::process::id()),
             acquired: Timestamp::now().as_second(),
@@ -55,8 +57,14 @@ impl Holder {
 
     fn is_gone(&self) -> bool {
         let here = Self::this_process();
-        let pid = self.name.strip_prefix(&env::hostname()).and_then(|rest| rest.strip_prefix(['-', ':'])?.parse().ok());
-        let dead = |pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None) == Err(nix::errno::Errno::ESRCH);
+        let pid = self
+            .name
+            .strip_prefix(&env::hostname())
+            .and_then(|rest| rest.strip_prefix(['-', ':'])?.parse().ok());
+        let dead = |pid| {
+            nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None)
+                == Err(nix::errno::Errno::ESRCH)
+        };
         here.acquired.saturating_sub(self.acquired) > STALE_SECONDS
             || (self.namespace.is_none() || self.namespace == here.namespace)
                 && pid.is_some_and(|pid| pid > 0 && dead(pid))
@@ -65,7 +73,12 @@ impl Holder {
 
 impl std::fmt::Display for Holder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} since {}", self.name, Timestamp::from_second(self.acquired).unwrap_or_default())
+        write!(
+            f,
+            "{} since {}",
+            self.name,
+            Timestamp::from_second(self.acquired).unwrap_or_default()
+        )
     }
 }
 
@@ -73,9 +86,17 @@ impl Vault {
     pub fn read_lock(&self, path: &str) -> Result<Lock<'_>> {
         let (path, versioned) = self.secret_path(path.trim_matches('/'))?;
         if !versioned {
-            return Err(error!("{path} is not in a KV version 2 engine").hint("`vault.lock` needs check-and-set"));
+            return Err(error!("{path} is not in a KV version 2 engine")
+                .hint("`vault.lock` needs check-and-set"));
         }
-        let mut lock = Lock { vault: self, path, version: 0, holder: None, marks: Marks::new(), writer: None };
+        let mut lock = Lock {
+            vault: self,
+            path,
+            version: 0,
+            holder: None,
+            marks: Marks::new(),
+            writer: None,
+        };
         lock.refresh()?;
         Ok(lock)
     }
@@ -90,32 +111,49 @@ impl Lock<'_> {
 
     fn refresh(&mut self) -> Result<()> {
         // A soft-deleted secret, which is how the script releases, is a 404 whose body has the version to name next.
-        let read =
-            self.vault.call(&self.path, async |client| match super::raw_with_status(client, &self.path).await? {
+        let read = self.vault.call(&self.path, async |client| {
+            match super::raw_with_status(client, &self.path).await? {
                 (200 | 404, answer) => Ok(answer),
-                (code, answer) => {
-                    Err(vaultrs::error::ClientError::APIError { code, errors: vec![answer["errors"].to_string()] })
-                }
-            });
+                (code, answer) => Err(vaultrs::error::ClientError::APIError {
+                    code,
+                    errors: vec![answer["errors"].to_string()],
+                }),
+            }
+        });
         let answer = read.map_err(|failure| failure.explain("read", &self.path))?;
         let text = |key: &str| match &answer["data"]["data"][key] {
             Value::Null => None,
-            value => Some(value.as_str().map_or_else(|| value.to_string(), String::from)),
+            value => Some(
+                value
+                    .as_str()
+                    .map_or_else(|| value.to_string(), String::from),
+            ),
         };
-        self.version = answer["data"]["metadata"]["version"].as_u64().unwrap_or_default();
+        self.version = answer["data"]["metadata"]["version"]
+            .as_u64()
+            .unwrap_or_default();
         self.writer = text("written_by");
         self.holder = (text("locked").as_deref() == Some("true")).then(|| Holder {
             name: text("holder").unwrap_or_else(|| "an unknown holder".into()),
-            acquired: text("acquired").and_then(|seconds| seconds.parse().ok()).unwrap_or_default(),
+            acquired: text("acquired")
+                .and_then(|seconds| seconds.parse().ok())
+                .unwrap_or_default(),
             namespace: text("pid_namespace"),
         });
         let mark = |key: &String| {
             let suffix = key.strip_prefix("lineage")?;
-            let floor = Floor { lineage: text(key)?, serial: text(&format!("serial{suffix}"))?.parse().ok()? };
+            let floor = Floor {
+                lineage: text(key)?,
+                serial: text(&format!("serial{suffix}"))?.parse().ok()?,
+            };
             Some((suffix.strip_prefix(':').unwrap_or("default").into(), floor))
         };
-        self.marks =
-            answer["data"]["data"].as_object().into_iter().flat_map(|data| data.keys()).filter_map(mark).collect();
+        self.marks = answer["data"]["data"]
+            .as_object()
+            .into_iter()
+            .flat_map(|data| data.keys())
+            .filter_map(mark)
+            .collect();
         Ok(())
     }
 
@@ -124,23 +162,35 @@ impl Lock<'_> {
         let writer = Holder::this_process().name;
         let mut data = json!({ "locked": holder.is_some().to_string(), "written_by": writer });
         if let Some(holder) = &holder {
-            (data["holder"], data["acquired"]) = (json!(holder.name), json!(holder.acquired.to_string()));
-            (data["user"], data["pid_namespace"]) = (json!(env::username()), json!(holder.namespace));
+            (data["holder"], data["acquired"]) =
+                (json!(holder.name), json!(holder.acquired.to_string()));
+            (data["user"], data["pid_namespace"]) =
+                (json!(env::username()), json!(holder.namespace));
         }
         for (workspace, floor) in &self.marks {
-            let suffix = if workspace == "default" { String::new() } else { format!(":{workspace}") };
+            let suffix = if workspace == "default" {
+                String::new()
+            } else {
+                format!(":{workspace}")
+            };
             data[format!("lineage{suffix}")] = json!(floor.lineage);
             data[format!("serial{suffix}")] = json!(floor.serial.to_string());
         }
-        match self.vault.request(&self.path, Some(json!({ "options": { "cas": self.version }, "data": data }))) {
+        match self.vault.request(
+            &self.path,
+            Some(json!({ "options": { "cas": self.version }, "data": data })),
+        ) {
             Ok(answer) => {
-                (self.version, self.holder) = (answer["data"]["version"].as_u64().unwrap_or_default(), holder);
+                (self.version, self.holder) = (
+                    answer["data"]["version"].as_u64().unwrap_or_default(),
+                    holder,
+                );
                 Ok(true)
             }
             // If a retry met its own first attempt, the lock is as it was meant to be.
-            Err(Failure::Status(400, reason)) if reason.contains("check-and-set") => {
-                self.refresh().map(|()| self.holder == holder && self.writer == Some(writer))
-            }
+            Err(Failure::Status(400, reason)) if reason.contains("check-and-set") => self
+                .refresh()
+                .map(|()| self.holder == holder && self.writer == Some(writer)),
             Err(failure) => Err(failure.explain("update", &self.path)),
         }
     }
@@ -153,8 +203,15 @@ impl Lock<'_> {
     pub fn acquire(&mut self) -> Result<()> {
         loop {
             match &self.holder {
-                Some(holder) if holder.is_gone() => warning!("taking over {}, abandoned by {holder}", self.path),
-                Some(holder) => return Err(Error::locked(format_args!("{} in Vault", self.path), holder)),
+                Some(holder) if holder.is_gone() => {
+                    warning!("taking over {}, abandoned by {holder}", self.path)
+                }
+                Some(holder) => {
+                    return Err(Error::locked(
+                        format_args!("{} in Vault", self.path),
+                        holder,
+                    ));
+                }
                 None => {}
             }
             if self.write(Some(Holder::this_process()))? {
@@ -165,11 +222,17 @@ impl Lock<'_> {
 
     /// Renews or frees a lock that this process holds.
     pub fn keep(&mut self, held: bool) -> Result<()> {
-        let ours = self.holder.as_ref().is_some_and(|holder| holder.name == Holder::this_process().name);
+        let ours = self
+            .holder
+            .as_ref()
+            .is_some_and(|holder| holder.name == Holder::this_process().name);
         if ours && self.write(held.then(Holder::this_process))? {
             return Ok(());
         }
-        Err(error!("the lock {} was taken from this run, so another may have changed the state meanwhile", self.path))
+        Err(error!(
+            "the lock {} was taken from this run, so another may have changed the state meanwhile",
+            self.path
+        ))
     }
 
     /// Frees the lock, whoever holds it.

@@ -57,14 +57,25 @@ enum Failure {
 impl Vault {
     pub fn new(address: Option<String>, login: Option<Login>) -> Self {
         let (http, token, down, mounts, credentials) = Default::default();
-        Self { configured: address, login, http, token, down, mounts, credentials }
+        Self {
+            configured: address,
+            login,
+            http,
+            token,
+            down,
+            mounts,
+            credentials,
+        }
     }
 
     /// Where requests go.
     pub fn address(&self) -> Result<&str> {
-        let address = env::var("VAULT_AGENT_ADDR").or(env::var("VAULT_ADDR")).or(self.configured.as_deref());
+        let address = env::var("VAULT_AGENT_ADDR")
+            .or(env::var("VAULT_ADDR"))
+            .or(self.configured.as_deref());
         address.ok_or_else(|| {
-            error!("no Vault address is set").hint("set VAULT_ADDR, or `vault.address` in .tgstate.yaml")
+            error!("no Vault address is set")
+                .hint("set VAULT_ADDR, or `vault.address` in .tgstate.yaml")
         })
     }
 
@@ -80,10 +91,16 @@ impl Vault {
 
     /// Fails unless Vault answers and is unsealed.
     pub fn check_health(&self) -> Result<()> {
-        let status = self.send(None, "sys/seal-status", &async |client| raw(client, "sys/seal-status", None).await);
-        match status.map_err(|failure| failure.explain("read", "sys/seal-status"))?["sealed"].as_bool() {
+        let status = self.send(None, "sys/seal-status", &async |client| {
+            raw(client, "sys/seal-status", None).await
+        });
+        match status.map_err(|failure| failure.explain("read", "sys/seal-status"))?["sealed"]
+            .as_bool()
+        {
             Some(false) => Ok(()),
-            _ => Err(error!("Vault is sealed").kind(Kind::Unavailable).hint("unseal it")),
+            _ => Err(error!("Vault is sealed")
+                .kind(Kind::Unavailable)
+                .hint("unseal it")),
         }
     }
 
@@ -93,16 +110,29 @@ impl Vault {
     }
 
     /// Makes a request with the token, and logs in first or anew where there is no valid one.
-    fn call<T>(&self, path: &str, request: impl AsyncFn(&VaultClient) -> Result<T, ClientError>) -> Result<T, Failure> {
+    fn call<T>(
+        &self,
+        path: &str,
+        request: impl AsyncFn(&VaultClient) -> Result<T, ClientError>,
+    ) -> Result<T, Failure> {
         let token = self.token().map_err(Failure::Other)?;
         match self.send(token.as_ref(), path, &request) {
-            Err(Failure::Status(403, _)) if self.replace_invalid(token.as_ref()).map_err(Failure::Other)? => {
-                self.send(self.token().map_err(Failure::Other)?.as_ref(), path, &request)
+            Err(Failure::Status(403, _))
+                if self
+                    .replace_invalid(token.as_ref())
+                    .map_err(Failure::Other)? =>
+            {
+                self.send(
+                    self.token().map_err(Failure::Other)?.as_ref(),
+                    path,
+                    &request,
+                )
             }
-            Err(Failure::Status(403, _)) if token.is_none() => Err(Failure::Other(
-                error!("there is no Vault token")
-                    .hint("run `vault login`, set VAULT_TOKEN, or set `vault.login` in .tgstate.yaml"),
-            )),
+            Err(Failure::Status(403, _)) if token.is_none() => {
+                Err(Failure::Other(error!("there is no Vault token").hint(
+                    "run `vault login`, set VAULT_TOKEN, or set `vault.login` in .tgstate.yaml",
+                )))
+            }
             answer => answer,
         }
     }
@@ -113,14 +143,22 @@ impl Vault {
         path: &str,
         request: &impl AsyncFn(&VaultClient) -> Result<T, ClientError>,
     ) -> Result<T, Failure> {
-        if path.split('/').any(|segment| matches!(segment, "" | "." | "..")) {
+        if path
+            .split('/')
+            .any(|segment| matches!(segment, "" | "." | ".."))
+        {
             return Err(Failure::Other(error!("`{path}` is not a Vault path")));
         }
         let http = self.http.get_or_init(|| http::Http::new(self.address()?));
-        let http = http.as_ref().map_err(|error| Failure::Other(error.clone()))?;
+        let http = http
+            .as_ref()
+            .map_err(|error| Failure::Other(error.clone()))?;
         let mut attempt = 0;
         loop {
-            if let Some((_, error)) = lock(&self.down).as_ref().filter(|(since, _)| since.elapsed() < DOWN_FOR) {
+            if let Some((_, error)) = lock(&self.down)
+                .as_ref()
+                .filter(|(since, _)| since.elapsed() < DOWN_FOR)
+            {
                 return Err(Failure::Other(error.clone()));
             }
             debug!("vault: {path}");
@@ -130,13 +168,21 @@ impl Vault {
                 Err(error) => classify(error, &http.shown),
             };
             if !transient || attempt >= http.retries {
-                if let Failure::Other(error @ Error { kind: Kind::Unavailable, .. }) = &failure {
+                if let Failure::Other(
+                    error @ Error {
+                        kind: Kind::Unavailable,
+                        ..
+                    },
+                ) = &failure
+                {
                     *lock(&self.down) = Some((Instant::now(), error.clone()));
                 }
                 return Err(failure);
             }
             let quota = matches!(failure, Failure::Status(429, _));
-            std::thread::sleep(Duration::from_millis(if quota { 1000 } else { 50 } << attempt.min(3)));
+            std::thread::sleep(Duration::from_millis(
+                if quota { 1000 } else { 50 } << attempt.min(3),
+            ));
             attempt += 1;
         }
     }
@@ -159,23 +205,36 @@ impl Vault {
     /// The path by which the API knows a secret: in KV version 2, `data/` follows the mount.
     fn secret_path(&self, path: &str) -> Result<(String, bool)> {
         let mount = self.mount(path)?;
-        Ok(match path.strip_prefix(&mount.path).filter(|rest| mount.versioned && !rest.starts_with("data/")) {
-            Some(rest) => (format!("{}data/{rest}", mount.path), true),
-            None => (path.into(), mount.versioned),
-        })
+        Ok(
+            match path
+                .strip_prefix(&mount.path)
+                .filter(|rest| mount.versioned && !rest.starts_with("data/"))
+            {
+                Some(rest) => (format!("{}data/{rest}", mount.path), true),
+                None => (path.into(), mount.versioned),
+            },
+        )
     }
 
     /// Fails unless the token has each capability on the path.
     fn require(&self, path: &str, needed: &[&str]) -> Result<()> {
-        let answer = self.request("sys/capabilities-self", Some(serde_json::json!({ "paths": [path] })));
+        let answer = self.request(
+            "sys/capabilities-self",
+            Some(serde_json::json!({ "paths": [path] })),
+        );
         let held = answer.map_err(|failure| failure.explain("update", "sys/capabilities-self"))?["capabilities"].take();
-        let has =
-            |capability: &str| held.as_array().is_some_and(|held| held.iter().any(|c| c == capability || c == "root"));
+        let has = |capability: &str| {
+            held.as_array()
+                .is_some_and(|held| held.iter().any(|c| c == capability || c == "root"))
+        };
         if needed.iter().all(|capability| has(capability)) {
             return Ok(());
         }
-        Err(error!("the Vault token lacks a capability on {path}")
-            .hint(format!("add to its policy: path {path:?} {{ capabilities = {needed:?} }}")))
+        Err(
+            error!("the Vault token lacks a capability on {path}").hint(format!(
+                "add to its policy: path {path:?} {{ capabilities = {needed:?} }}"
+            )),
+        )
     }
 }
 
@@ -200,32 +259,68 @@ fn classify(error: ClientError, address: &str) -> (Failure, bool) {
         Failure::Other(error.hint("check the address, and that Vault is up and unsealed"))
     };
     let (code, reason) = match error {
-        ClientError::APIError { code, errors } => {
-            (code, errors.join("; ").split_whitespace().collect::<Vec<_>>().join(" "))
-        }
-        ClientError::RestClientError { source: Rest::ServerResponseError { code, .. } } => {
-            (code, format!("status {code}"))
-        }
-        ClientError::RestClientError { source: Rest::RequestError { source, .. } | Rest::ResponseError { source } } => {
-            let (cause, request) = (root_cause(&*source), source.downcast_ref::<reqwest::Error>());
+        ClientError::APIError { code, errors } => (
+            code,
+            errors
+                .join("; ")
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" "),
+        ),
+        ClientError::RestClientError {
+            source: Rest::ServerResponseError { code, .. },
+        } => (code, format!("status {code}")),
+        ClientError::RestClientError {
+            source: Rest::RequestError { source, .. } | Rest::ResponseError { source },
+        } => {
+            let (cause, request) = (
+                root_cause(&*source),
+                source.downcast_ref::<reqwest::Error>(),
+            );
             let timed_out = request.is_some_and(reqwest::Error::is_timeout);
             if request.is_some_and(reqwest::Error::is_redirect) {
                 return (
-                    Failure::Other(error!("Vault at {address} {cause}").hint("set VAULT_ADDR to the active node")),
+                    Failure::Other(
+                        error!("Vault at {address} {cause}")
+                            .hint("set VAULT_ADDR to the active node"),
+                    ),
                     false,
                 );
             }
-            if ["certificate", "alert", "corrupt message"].iter().any(|word| cause.contains(word)) {
+            if ["certificate", "alert", "corrupt message"]
+                .iter()
+                .any(|word| cause.contains(word))
+            {
                 let error = error!("TLS to Vault at {address} failed: {cause}");
-                return (Failure::Other(error.hint("check the address, VAULT_CACERT and VAULT_CLIENT_CERT")), false);
+                return (
+                    Failure::Other(
+                        error.hint("check the address, VAULT_CACERT and VAULT_CLIENT_CERT"),
+                    ),
+                    false,
+                );
             }
-            return (unavailable(if timed_out { "it did not answer in time" } else { &cause }), !timed_out);
+            return (
+                unavailable(if timed_out {
+                    "it did not answer in time"
+                } else {
+                    &cause
+                }),
+                !timed_out,
+            );
         }
-        _ => return (Failure::Other(error!("the answer from {address} is not one of Vault's")), false),
+        _ => {
+            return (
+                Failure::Other(error!("the answer from {address} is not one of Vault's")),
+                false,
+            );
+        }
     };
     match code {
         501..=504 => (unavailable(&reason), true),
-        _ => (Failure::Status(code, reason), matches!(code, 412 | 429 | 500)),
+        _ => (
+            Failure::Status(code, reason),
+            matches!(code, 412 | 429 | 500),
+        ),
     }
 }
 
@@ -242,7 +337,11 @@ impl rustify::Endpoint for Raw {
     }
 
     fn method(&self) -> RequestMethod {
-        if self.1.is_some() { RequestMethod::PUT } else { RequestMethod::GET }
+        if self.1.is_some() {
+            RequestMethod::PUT
+        } else {
+            RequestMethod::GET
+        }
     }
 
     fn body(&self) -> Result<Option<Vec<u8>>, rustify::errors::ClientError> {
@@ -258,7 +357,12 @@ async fn raw(client: &VaultClient, path: &str, body: Option<Value>) -> Result<Va
 async fn raw_with_status(client: &VaultClient, path: &str) -> Result<(u16, Value), ClientError> {
     use rustify::Endpoint;
     use rustify::client::Client;
-    let request = Raw(path.into(), None).with_middleware(&client.middle).request(client.http.base())?;
+    let request = Raw(path.into(), None)
+        .with_middleware(&client.middle)
+        .request(client.http.base())?;
     let response = client.http.send(request).await?;
-    Ok((response.status().as_u16(), serde_json::from_slice(response.body()).unwrap_or_default()))
+    Ok((
+        response.status().as_u16(),
+        serde_json::from_slice(response.body()).unwrap_or_default(),
+    ))
 }

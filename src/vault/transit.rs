@@ -16,8 +16,14 @@ pub struct TransitKey {
 impl TransitKey {
     /// Reads `ENGINE/keys/NAME`.
     pub fn parse(path: &str) -> Result<Self> {
-        let (engine, name) = path.trim_matches('/').rsplit_once("/keys/").unwrap_or_default();
-        let key = Self { engine: engine.into(), name: name.into() };
+        let (engine, name) = path
+            .trim_matches('/')
+            .rsplit_once("/keys/")
+            .unwrap_or_default();
+        let key = Self {
+            engine: engine.into(),
+            name: name.into(),
+        };
         key.check().map_err(|_| {
             error!("`{path}` is not a Transit key of the form ENGINE/keys/NAME, in letters, digits, `-`, `_` and `.`")
         })?;
@@ -27,7 +33,9 @@ impl TransitKey {
     fn check(&self) -> Result<()> {
         let plain = |segment: &str| {
             !segment.trim_matches('.').is_empty()
-                && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c))
+                && segment
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c))
         };
         if self.engine.split('/').all(plain) && plain(&self.name) {
             Ok(())
@@ -49,28 +57,45 @@ impl std::fmt::Display for TransitKey {
 
 impl Vault {
     pub fn wrap(&self, key: &TransitKey, plaintext: &[u8]) -> Result<String> {
-        let (path, encoded) = (key.path("encrypt"), Zeroizing::new(STANDARD.encode(plaintext)));
+        let (path, encoded) = (
+            key.path("encrypt"),
+            Zeroizing::new(STANDARD.encode(plaintext)),
+        );
         let answer = self.call(&path, async |client| {
             vaultrs::transit::data::encrypt(client, &key.engine, &key.name, &encoded, None).await
         });
-        Ok(answer.map_err(|failure| failure.explain("update", &path))?.ciphertext)
+        Ok(answer
+            .map_err(|failure| failure.explain("update", &path))?
+            .ciphertext)
     }
 
     pub fn unwrap(&self, key: &TransitKey, ciphertext: &str) -> Result<Zeroizing<Vec<u8>>> {
         key.check()?;
         let mount = self.mount(&key.engine)?;
         if mount.kind != "transit" || mount.path.trim_end_matches('/') != key.engine {
-            return Err(error!("the file names `{}` as a Transit engine, which it is not", key.engine));
+            return Err(error!(
+                "the file names `{}` as a Transit engine, which it is not",
+                key.engine
+            ));
         }
         let path = key.path("decrypt");
         let answer = self.call(&path, async |client| {
             vaultrs::transit::data::decrypt(client, &key.engine, &key.name, ciphertext, None).await
         });
-        let encoded = Zeroizing::new(answer.map_err(|failure| failure.explain("update", &path))?.plaintext);
-        STANDARD.decode(&*encoded).map(Zeroizing::new).map_err(|_| error!("Vault's answer at {path} is not base64"))
+        let encoded = Zeroizing::new(
+            answer
+                .map_err(|failure| failure.explain("update", &path))?
+                .plaintext,
+        );
+        STANDARD
+            .decode(&*encoded)
+            .map(Zeroizing::new)
+            .map_err(|_| error!("Vault's answer at {path} is not base64"))
     }
 
     pub fn require_transit(&self, key: &TransitKey, operations: &[&str]) -> Result<()> {
-        operations.iter().try_for_each(|operation| self.require(&key.path(operation), &["update"]))
+        operations
+            .iter()
+            .try_for_each(|operation| self.require(&key.path(operation), &["update"]))
     }
 }

@@ -35,7 +35,13 @@ fn pulled(world: &World) {
 }
 
 const CASES: [Case; 13] = [
-    Case { command: "encrypt", tier0: true, prepare: |w| drop(w.put("a", 1, "a")), precious: &["1:a"], result: "1:a" },
+    Case {
+        command: "encrypt",
+        tier0: true,
+        prepare: |w| drop(w.put("a", 1, "a")),
+        precious: &["1:a"],
+        result: "1:a",
+    },
     Case {
         command: "encrypt --remove",
         tier0: true,
@@ -47,8 +53,20 @@ const CASES: [Case; 13] = [
         precious: &["1:a", "2:b", "3:c"],
         result: "3:c",
     },
-    Case { command: "decrypt", tier0: true, prepare: pulled, precious: &["1:a", "2:b"], result: "2:b" },
-    Case { command: "rekey", tier0: true, prepare: |w| encrypted(w, 1, "a"), precious: &["1:a"], result: "1:a" },
+    Case {
+        command: "decrypt",
+        tier0: true,
+        prepare: pulled,
+        precious: &["1:a", "2:b"],
+        result: "2:b",
+    },
+    Case {
+        command: "rekey",
+        tier0: true,
+        prepare: |w| encrypted(w, 1, "a"),
+        precious: &["1:a"],
+        result: "1:a",
+    },
     Case {
         command: "merge",
         tier0: true,
@@ -150,11 +168,18 @@ struct Trial(World, &'static Case);
 
 impl Trial {
     fn new(case: &'static Case) -> Self {
-        let world = if case.tier0 { World::new(&["a"], &[]) } else { World::new(&[], &["a"]) }.database();
+        let world = if case.tier0 {
+            World::new(&["a"], &[])
+        } else {
+            World::new(&[], &["a"])
+        }
+        .database();
         (case.prepare)(&world);
         world.sh("cp -a . ../start");
         world.sql("CREATE TABLE start (nspname name, name text, data text, taken bool)");
-        world.sql(&Self::for_each_table("'INSERT INTO start SELECT %1$L, name, data FROM %1$I.states'"));
+        world.sql(&Self::for_each_table(
+            "'INSERT INTO start SELECT %1$L, name, data FROM %1$I.states'",
+        ));
         Self(world, case)
     }
 
@@ -181,14 +206,17 @@ impl Trial {
         } else {
             "for s in a old; do psql -At \"$ADMIN\" -c \"SELECT data FROM $s.states\" 2>/dev/null || true; done"
         };
-        let plain = world
-            .sh(&format!("find . -name '*.tfstate' -exec cat {{}} + -o -name '*.backup' -exec cat {{}} +; {rows}"));
+        let plain = world.sh(&format!(
+            "find . -name '*.tfstate' -exec cat {{}} + -o -name '*.backup' -exec cat {{}} +; {rows}"
+        ));
         // The summary is printed only for a file that decrypts whole.
         let sealed = world.sh("find . -name '*.tfstate.enc' -exec tgstate textconv {} ';'");
         assert!(!sealed.contains("unreadable"), "{sealed}");
         let summary = |text: &str| {
-            let mut names: Vec<_> =
-                text.lines().filter_map(|line| line.strip_prefix("terraform_data.")?.split(' ').next()).collect();
+            let mut names: Vec<_> = text
+                .lines()
+                .filter_map(|line| line.strip_prefix("terraform_data.")?.split(' ').next())
+                .collect();
             names.sort();
             format!("{}:{}", text.lines().next().unwrap(), names.concat())
         };
@@ -205,14 +233,22 @@ impl Trial {
         let whole = self.whole();
         let context = format!("`{}` killed {moment}", case.command);
         assert!(
-            case.precious.iter().all(|state| whole.iter().any(|found| found == state)),
+            case.precious
+                .iter()
+                .all(|state| whole.iter().any(|found| found == state)),
             "{context}: only {whole:?}"
         );
-        let rerun = world.run(&format!("tgstate {}", case.command.replace(" -- ", " --lock-timeout 20s -- ")));
+        let rerun = world.run(&format!(
+            "tgstate {}",
+            case.command.replace(" -- ", " --lock-timeout 20s -- ")
+        ));
         assert_eq!(rerun.code, 0, "{context}: {}", rerun.err);
         let (whole, report) = (self.whole(), world.json("verify"));
         assert!(
-            case.precious.iter().chain([&case.result]).all(|state| whole.iter().any(|found| found == state)),
+            case.precious
+                .iter()
+                .chain([&case.result])
+                .all(|state| whole.iter().any(|found| found == state)),
             "{context}: then {whole:?}"
         );
         let stack = &report["stacks"][0];
@@ -222,9 +258,19 @@ impl Trial {
                 && case.result.starts_with(&format!("{}:", stack["serial"])),
             "{context}: {report}"
         );
-        assert!(world.read(".tgstate.ledger.yaml").contains("stacks/a:"), "{context}");
-        assert_eq!(world.sh("find . -name '*tgstate-tmp' -o -name '*.lock.info' -o -name '*.next'"), "", "{context}");
-        assert!(world.json("status")["stacks"][0].get("locked_by").is_none(), "{context}");
+        assert!(
+            world.read(".tgstate.ledger.yaml").contains("stacks/a:"),
+            "{context}"
+        );
+        assert_eq!(
+            world.sh("find . -name '*tgstate-tmp' -o -name '*.lock.info' -o -name '*.next'"),
+            "",
+            "{context}"
+        );
+        assert!(
+            world.json("status")["stacks"][0].get("locked_by").is_none(),
+            "{context}"
+        );
     }
 }
 
@@ -234,7 +280,12 @@ fn a_kill_at_every_step_loses_nothing() {
     for case in &CASES {
         let trial = Trial::new(case);
         let crashes = |step: &usize| {
-            trial.0.with("TGSTATE_CRASH_AT", step).run(&format!("exec tgstate {}", case.command)).code == -1
+            trial
+                .0
+                .with("TGSTATE_CRASH_AT", step)
+                .run(&format!("exec tgstate {}", case.command))
+                .code
+                == -1
         };
         let steps = (1..)
             .take_while(crashes)
@@ -269,7 +320,10 @@ fn a_kill_at_a_random_moment_loses_nothing() {
             trial.check(&format!("after {delay:?}"));
         }
     }
-    println!("{} kills at random moments", kills.next_multiple_of(CASES.len()));
+    println!(
+        "{} kills at random moments",
+        kills.next_multiple_of(CASES.len())
+    );
 }
 
 /// Whether or not the plaintext was replaced, an apply on top of it is judged by what it really descends from.
@@ -277,14 +331,31 @@ fn a_kill_at_a_random_moment_loses_nothing() {
 fn a_kill_around_the_base_neither_invents_nor_hides_a_fork() {
     let trial = Trial::new(&CASES[2]);
     let world = &trial.0;
-    for step in (1..).take_while(|step| world.with("TGSTATE_CRASH_AT", step).run("exec tgstate decrypt").code == -1) {
+    for step in (1..).take_while(|step| {
+        world
+            .with("TGSTATE_CRASH_AT", step)
+            .run("exec tgstate decrypt")
+            .code
+            == -1
+    }) {
         let replaced = digest(&world.read(&plain("a"))) == "2:b";
         world.put("a", 9, "bz");
-        assert_eq!(world.run("tgstate encrypt").code, if replaced { 0 } else { 3 }, "step {step}");
+        assert_eq!(
+            world.run("tgstate encrypt").code,
+            if replaced { 0 } else { 3 },
+            "step {step}"
+        );
         trial.reset();
     }
     let trial = Trial::new(&CASES[1]);
-    for _ in (1..).take_while(|step| trial.0.with("TGSTATE_CRASH_AT", step).run("exec tgstate encrypt").code == -1) {
+    for _ in (1..).take_while(|step| {
+        trial
+            .0
+            .with("TGSTATE_CRASH_AT", step)
+            .run("exec tgstate encrypt")
+            .code
+            == -1
+    }) {
         encrypted(&trial.0, 9, "z");
         trial.reset();
     }

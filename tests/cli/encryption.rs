@@ -10,9 +10,14 @@ fn l19_engine_states_come_back_byte_for_byte_and_private() {
             "cd stacks/a; terragrunt apply -auto-approve; terragrunt apply -auto-approve -replace=terraform_data.a",
         );
         let original = world.read(&plain("a"));
-        assert!(original.contains("9007199254740993") && original.contains("\\u003c\\u0026\\u003e"));
+        assert!(
+            original.contains("9007199254740993") && original.contains("\\u003c\\u0026\\u003e")
+        );
         world.sh("tgstate encrypt");
-        assert_eq!(world.sh("stat -c %a state/stacks/a/*.{tfstate,backup} | xargs"), "600 600");
+        assert_eq!(
+            world.sh("stat -c %a state/stacks/a/*.{tfstate,backup} | xargs"),
+            "600 600"
+        );
         assert_eq!(
             world.sh("git status --porcelain -uall | xargs"),
             format!("?? .tgstate.ledger.yaml ?? {}", enc("a"))
@@ -29,8 +34,10 @@ fn l19_engine_states_come_back_byte_for_byte_and_private() {
 #[test]
 fn every_store_and_rule_of_stock_sops_opens() {
     let world = World::new(&["a"], &[]);
-    let text =
-        state("L", 3, "ab").replace("\"outputs\":{}", r#""outputs":{"db_unencrypted":{"value":[1.5,true,"MARKER"]}}"#);
+    let text = state("L", 3, "ab").replace(
+        "\"outputs\":{}",
+        r#""outputs":{"db_unencrypted":{"value":[1.5,true,"MARKER"]}}"#,
+    );
     world.write("../in", &text);
     world.sh("mkdir -p state/stacks/a");
     let json = "--input-type json --output-type json";
@@ -48,7 +55,9 @@ fn every_store_and_rule_of_stock_sops_opens() {
     {
         let (setting, flags) = flags
             .strip_suffix("--mac-only-encrypted")
-            .map_or(("", flags.as_str()), |flags| ("\n    mac_only_encrypted: true", flags));
+            .map_or(("", flags.as_str()), |flags| {
+                ("\n    mac_only_encrypted: true", flags)
+            });
         world.rule(&format!("age: {}{setting}", world.recipient()));
         world.sh(&format!(
             "rm -f {}; sops {flags} --filename-override {1} -e ../in >{1}; tgstate decrypt",
@@ -59,7 +68,10 @@ fn every_store_and_rule_of_stock_sops_opens() {
     }
     assert_eq!(world.read(&plain("a")), text, "the binary store is exact");
     world.sh("tgstate rekey");
-    assert!(!world.read(&enc("a")).contains("MARKER"), "no suffix leaves a value in clear");
+    assert!(
+        !world.read(&enc("a")).contains("MARKER"),
+        "no suffix leaves a value in clear"
+    );
 }
 
 #[test]
@@ -68,11 +80,19 @@ fn l6_a_stale_foreign_or_broken_state_never_replaces_a_good_one() {
     let good = world.put("a", 9, "ab");
     world.sh("tgstate encrypt");
     for (text, code, word) in [
-        (state("L", 7, "a"), 3, "behind the encrypted state (serial 9); it lacks terraform_data.b"),
+        (
+            state("L", 7, "a"),
+            3,
+            "behind the encrypted state (serial 9); it lacks terraform_data.b",
+        ),
         (state("other", 12, "ab"), 3, "unrelated"),
         (String::new(), 1, "zero bytes"),
         (good[..good.len() / 2].into(), 1, "cut short"),
-        ("{\"version\": \"1.0\"}".into(), 1, "not a Terraform or OpenTofu state"),
+        (
+            "{\"version\": \"1.0\"}".into(),
+            1,
+            "not a Terraform or OpenTofu state",
+        ),
     ] {
         world.write(&plain("a"), text);
         world.refuses(code, "tgstate encrypt", &["stacks/a", word]);
@@ -82,11 +102,19 @@ fn l6_a_stale_foreign_or_broken_state_never_replaces_a_good_one() {
     world.refuses(3, "tgstate decrypt", &["behind", "tgstate encrypt"]);
     world.refuses(1, "tgstate decrypt --accept behind", &["named"]);
     world.refuses(3, "tgstate decrypt a --accept forked", &["behind"]);
-    world.refuses(0, "tgstate decrypt a --accept behind --dry-run", &["decrypted", "dry run"]);
+    world.refuses(
+        0,
+        "tgstate decrypt a --accept behind --dry-run",
+        &["decrypted", "dry run"],
+    );
     world.sh("tgstate decrypt a --accept behind");
     assert_eq!(world.read(&plain("a")), good);
     assert_eq!(world.history("a", "kept"), [10]);
-    assert_eq!(world.run("grep -r MARKER .git").code, 1, "the kept copy is encrypted");
+    assert_eq!(
+        world.run("grep -r MARKER .git").code,
+        1,
+        "the kept copy is encrypted"
+    );
 }
 
 #[test]
@@ -117,7 +145,10 @@ fn l7_a_rule_that_cannot_be_honoured_writes_nothing() {
         world.rule(keys);
         world.refuses(1, "tgstate encrypt", &[word]);
     }
-    world.write(".sops.yaml", format!("creation_rules:\n  - path_regex: secrets\n    {age}\n"));
+    world.write(
+        ".sops.yaml",
+        format!("creation_rules:\n  - path_regex: secrets\n    {age}\n"),
+    );
     world.refuses(1, "tgstate encrypt", &["no rule"]);
     world.sh("rm .sops.yaml");
     world.refuses(1, "tgstate encrypt", &["tgstate init"]);
@@ -129,7 +160,13 @@ fn tampering_is_caught_even_where_the_mac_is_blind() {
     world.put("a", 1, "ab");
     world.sh("tgstate encrypt --remove");
     let good = world.read(&enc("a"));
-    let without_line = |part: &str| good.replacen(good.lines().find(|line| line.contains(part)).unwrap(), "", 1);
+    let without_line = |part: &str| {
+        good.replacen(
+            good.lines().find(|line| line.contains(part)).unwrap(),
+            "",
+            1,
+        )
+    };
     for (text, word) in [
         (without_line("\"mode\""), "MAC"),
         (good.replacen("\"name\"", "\"nome\"", 1), "does not decrypt"),
@@ -145,13 +182,21 @@ fn tampering_is_caught_even_where_the_mac_is_blind() {
 #[test]
 fn exact_digits_outlive_a_file_that_stock_sops_rounded() {
     let world = World::new(&["a"], &[]);
-    let exact = state("L", 2, "a").replace("\"schema_version\":0", "\"schema_version\":9007199254740993");
+    let exact = state("L", 2, "a").replace(
+        "\"schema_version\":0",
+        "\"schema_version\":9007199254740993",
+    );
     world.put_with_sops("a", &exact);
     world.write(&plain("a"), &exact);
     world.refuses(0, "tgstate decrypt", &["same"]);
     world.sh("tgstate encrypt --remove; tgstate decrypt");
     assert_eq!(world.read(&plain("a")), exact);
-    world.write(&plain("a"), world.sops("a").replace("9007199254740993", "9007199254740992"));
+    world.write(
+        &plain("a"),
+        world
+            .sops("a")
+            .replace("9007199254740993", "9007199254740992"),
+    );
     world.sh("tgstate encrypt; tgstate decrypt");
     assert_eq!(world.read(&plain("a")), exact);
 }
@@ -165,16 +210,24 @@ fn a_change_shows_as_its_own_lines() {
         world.sh("tgstate encrypt");
         let lines = world.sh("git diff --numstat -- state | cut -f1,2 | xargs");
         world.commit();
-        lines.split_whitespace().map(|count| count.parse().unwrap()).collect::<Vec<usize>>()
+        lines
+            .split_whitespace()
+            .map(|count| count.parse().unwrap())
+            .collect::<Vec<usize>>()
     };
     changed_lines(&text);
-    assert_eq!(changed_lines(&serde_json::to_string(&parse(&text)).unwrap()), [0usize; 0]);
-    text = text.replacen("\"serial\": 10", "\"serial\": 11", 1).replacen(
-        "\"schema_version\": 0",
-        "\"schema_version\": 1",
-        1,
+    assert_eq!(
+        changed_lines(&serde_json::to_string(&parse(&text)).unwrap()),
+        [0usize; 0]
     );
-    assert!(changed_lines(&text).iter().all(|count| (4..=5).contains(count)));
+    text = text
+        .replacen("\"serial\": 10", "\"serial\": 11", 1)
+        .replacen("\"schema_version\": 0", "\"schema_version\": 1", 1);
+    assert!(
+        changed_lines(&text)
+            .iter()
+            .all(|count| (4..=5).contains(count))
+    );
 
     let mut grown = parse(&text);
     let mut twin = grown["resources"][2].clone();
@@ -208,7 +261,11 @@ fn an_encrypted_file_must_reach_git() {
     world.write("stacks/b/terragrunt.hcl", "");
     world.resources("b", "a");
     world.sh("cd stacks/b; terragrunt apply -auto-approve");
-    world.refuses(3, "tgstate encrypt b", &[".terragrunt-cache", "absolute", "migrate"]);
+    world.refuses(
+        3,
+        "tgstate encrypt b",
+        &[".terragrunt-cache", "absolute", "migrate"],
+    );
     world.sh("cp stacks/a/terragrunt.hcl stacks/b/");
     world.tier0(&["a", "b"]);
     world.refuses(3, "tgstate run b -- true", &["not migrated"]);
@@ -223,9 +280,16 @@ fn workspaces_are_covered_and_one_failure_stops_no_other() {
     world.put("b", 1, "a");
     let named = "state/stacks/b/terraform.tfstate.d/dev/terraform.tfstate";
     world.write(named, state("D", 4, "d"));
-    world.expect(1, "tgstate encrypt --remove", &["stacks/b (dev)", "1 failed, 2 encrypted"]);
+    world.expect(
+        1,
+        "tgstate encrypt --remove",
+        &["stacks/b (dev)", "1 failed, 2 encrypted"],
+    );
     world.sh("tgstate decrypt b --workspace dev");
-    assert_eq!((digest(&world.read(named)), world.exists(&plain("b"))), ("4:d".into(), false));
+    assert_eq!(
+        (digest(&world.read(named)), world.exists(&plain("b"))),
+        ("4:d".into(), false)
+    );
     world.sh(&format!("rm {}", enc("b")));
     world.expect(3, "tgstate verify b", &["missing"]);
     world.write(&plain("b"), state("other", 5, "a"));

@@ -31,11 +31,18 @@ fn a_higher_serial_does_not_replace_a_version_that_it_never_saw() {
         ours.put("a", 12, "abc");
         ours.sh("git pull -q");
         for command in ["encrypt", "decrypt", "verify", "run -- true"] {
-            ours.refuses(3, &format!("tgstate {command}"), &["forked", "tgstate merge"]);
+            ours.refuses(
+                3,
+                &format!("tgstate {command}"),
+                &["forked", "tgstate merge"],
+            );
         }
         assert_eq!(ours.json("status")["stacks"][0]["outcome"], "forked");
         ours.sh("tgstate merge; tgstate verify");
-        assert_eq!(parse(&ours.read(&plain("a"))), parse(&state("L", 13, "aBc")));
+        assert_eq!(
+            parse(&ours.read(&plain("a"))),
+            parse(&state("L", 13, "aBc"))
+        );
         assert_eq!(ours.history("a", "kept"), [12, 11]);
     }
 }
@@ -60,15 +67,32 @@ fn a_pull_a_destroy_and_stock_sops_are_never_refused() {
 
 #[test]
 fn l4_taking_one_side_of_a_conflict_drops_nothing() {
-    for (remove, pull) in [("", "--no-rebase"), ("--remove", "--no-rebase"), ("", "--rebase")] {
+    for (remove, pull) in [
+        ("", "--no-rebase"),
+        ("--remove", "--no-rebase"),
+        ("", "--rebase"),
+    ] {
         let (ours, theirs) = clones();
         publish(&theirs, 12, "abt");
         publish(&ours, 11, "abo");
-        ours.expect(1, &format!("tgstate encrypt {remove}; git pull -q {pull}"), &["CONFLICT"]);
-        for (code, command) in
-            [(1, "decrypt"), (1, "encrypt"), (3, "verify"), (0, "status"), (1, "diff"), (1, "run -- true")]
-        {
-            ours.refuses(code, &format!("tgstate {command}"), &["conflict markers", "tgstate merge"]);
+        ours.expect(
+            1,
+            &format!("tgstate encrypt {remove}; git pull -q {pull}"),
+            &["CONFLICT"],
+        );
+        for (code, command) in [
+            (1, "decrypt"),
+            (1, "encrypt"),
+            (3, "verify"),
+            (0, "status"),
+            (1, "diff"),
+            (1, "run -- true"),
+        ] {
+            ours.refuses(
+                code,
+                &format!("tgstate {command}"),
+                &["conflict markers", "tgstate merge"],
+            );
         }
         ours.sh("git checkout origin/main -- state; git commit -q --allow-empty -m theirs");
         ours.refuses(3, "tgstate decrypt", &["forked", "terraform_data.o"]);
@@ -90,9 +114,15 @@ fn an_instance_that_both_changed_waits_for_a_choice() {
     theirs.sh("tgstate encrypt; tgstate verify --record --commit");
     ours.put("a", 12, "bop");
     ours.expect(1, "git pull -q", &["CONFLICT"]);
-    ours.expect(3, "tgstate merge", &["both sides changed terraform_data.a", "--take"]);
+    ours.expect(
+        3,
+        "tgstate merge",
+        &["both sides changed terraform_data.a", "--take"],
+    );
     assert!(ours.read(&enc("a")).contains("<<<<<<<"));
-    ours.sh("tgstate merge --take terraform_data.a=theirs; git commit -q --no-edit; tgstate verify");
+    ours.sh(
+        "tgstate merge --take terraform_data.a=theirs; git commit -q --no-edit; tgstate verify",
+    );
     assert_eq!(digest(&ours.sops("a")), "14:abopt");
     theirs.sh("git pull -q; tgstate decrypt");
     assert!(theirs.read(&plain("a")).contains("MARKER-A"));
@@ -128,15 +158,28 @@ fn diff_shows_addresses_and_never_a_sensitive_value() {
     world.sh("tgstate run a --commit -- terragrunt apply -auto-approve; tgstate decrypt");
     world.write("stacks/a/main.tf", config("two", "new"));
     world.sh("cd stacks/a; terragrunt apply -auto-approve");
-    let addresses =
-        ["+ terraform_data.new", "- terraform_data.old", "~ terraform_data.x", "input.value.open", "~ output.o"];
-    assert!(!world.expect(0, "tgstate diff", &addresses).out.contains("public"));
+    let addresses = [
+        "+ terraform_data.new",
+        "- terraform_data.old",
+        "~ terraform_data.x",
+        "input.value.open",
+        "~ output.o",
+    ];
+    assert!(
+        !world
+            .expect(0, "tgstate diff", &addresses)
+            .out
+            .contains("public")
+    );
     for line in [
         "tgstate diff --show-values",
         "tgstate encrypt -q --commit; tgstate diff a --from HEAD^ --to HEAD --show-values --json",
     ] {
         let shown = world.expect(0, line, &["public-two", "(sensitive)"]).out;
-        assert!(!shown.contains("hidden") && !shown.contains("private-"), "{shown}");
+        assert!(
+            !shown.contains("hidden") && !shown.contains("private-"),
+            "{shown}"
+        );
     }
     world.expect(0, "tgstate diff", &["no difference"]);
 }
@@ -163,7 +206,11 @@ fn a_fork_that_a_record_proves_replaces_neither_a_row_nor_a_backup() {
     publish(&theirs, 12, "aBt");
     ours.put("a", 11, "abo");
     ours.sh("tgstate encrypt; tgstate backup --to ../backup");
-    theirs.expect(3, "tgstate backup --to ../backup", &["forked", "terraform_data.o"]);
+    theirs.expect(
+        3,
+        "tgstate backup --to ../backup",
+        &["forked", "terraform_data.o"],
+    );
 
     let ours = ours.database();
     ours.tier0(&[]);

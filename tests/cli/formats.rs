@@ -9,8 +9,17 @@ fn version_1_of_every_format_opens() {
         psql -q -v ON_ERROR_STOP=1 \"$PG_CONN_STR\" -f database.sql");
     world.rule(&format!("age: {}", world.recipient()));
     world.sh("tgstate verify; tgstate decrypt");
-    assert_eq!(world.read(&plain("zero")), world.read("../expected/zero.json"));
-    assert_eq!([world.history("zero", "kept"), world.history("one", "postgres")], [vec![1], vec![5, 4]]);
+    assert_eq!(
+        world.read(&plain("zero")),
+        world.read("../expected/zero.json")
+    );
+    assert_eq!(
+        [
+            world.history("zero", "kept"),
+            world.history("one", "postgres")
+        ],
+        [vec![1], vec![5, 4]]
+    );
 
     // The record knows its ancestor, and the base knows its descendant, or either would be a fork.
     world.write(&plain("zero"), world.read("../expected/zero-ancestor.json"));

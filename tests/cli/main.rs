@@ -2,7 +2,11 @@
 //!
 //! Names that start with `l1` to `l20` are ways in which wrapper scripts lose state; `docs/design.md` lists them.
 
-#![allow(clippy::disallowed_methods, clippy::print_stdout, reason = "tests write files plainly, and report counts")]
+#![allow(
+    clippy::disallowed_methods,
+    clippy::print_stdout,
+    reason = "tests write files plainly, and report counts"
+)]
 
 mod connections;
 mod crashes;
@@ -26,7 +30,16 @@ mod support;
 #[test]
 fn every_test_file_is_a_module() {
     for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli")).unwrap() {
-        let name = file.unwrap().path().file_stem().unwrap().to_string_lossy().into_owned();
-        assert!(name == "main" || include_str!("main.rs").contains(&format!("mod {name};")), "{name} is not run");
+        let name = file
+            .unwrap()
+            .path()
+            .file_stem()
+            .unwrap()
+            .to_string_lossy()
+            .into_owned();
+        assert!(
+            name == "main" || include_str!("main.rs").contains(&format!("mod {name};")),
+            "{name} is not run"
+        );
     }
 }

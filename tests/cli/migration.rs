@@ -19,11 +19,16 @@ fn l9_a_fresh_clone_migrates_with_lineage_and_serial_and_plans_clean() {
         let clone = world.clone_as("clone");
         clone.refuses(3, "tgstate verify", &["not migrated"]);
         clone.refuses(0, "tgstate migrate --dry-run", &["migrated"]);
-        assert_eq!(clone.sql("SELECT count(*) FROM pg_namespace WHERE nspname = 'web-app'"), "0");
+        assert_eq!(
+            clone.sql("SELECT count(*) FROM pg_namespace WHERE nspname = 'web-app'"),
+            "0"
+        );
         clone.sh("tgstate migrate --commit; tgstate verify; test -z \"$(git status --porcelain)\"");
         assert_eq!(clone.row("web-app"), original);
         assert_eq!(
-            clone.run("grep -r 9007199254740993 --exclude=main.tf . ../tmp").code,
+            clone
+                .run("grep -r 9007199254740993 --exclude=main.tf . ../tmp")
+                .code,
             1,
             "no plaintext touched the disk"
         );
@@ -64,7 +69,10 @@ fn l10_a_newer_or_foreign_row_is_never_overwritten() {
         world.write(&plain("a"), source);
         world.refuses(3, "tgstate migrate", &[verdict, "--discard-source"]);
         assert_eq!(
-            (world.json("migrate")["stacks"][0]["outcome"].as_str(), world.row("a")),
+            (
+                world.json("migrate")["stacks"][0]["outcome"].as_str(),
+                world.row("a")
+            ),
             (Some(verdict), row.clone())
         );
     }
@@ -75,7 +83,10 @@ fn l10_a_newer_or_foreign_row_is_never_overwritten() {
     let foreign = state("X", 2, "z");
     world.write(&plain("a"), &foreign);
     world.sh("tgstate migrate a --accept unrelated; tgstate verify");
-    assert_eq!((world.row("a"), world.history("a", "postgres")), (foreign, vec![2, 20]));
+    assert_eq!(
+        (world.row("a"), world.history("a", "postgres")),
+        (foreign, vec![2, 20])
+    );
 }
 
 #[test]
@@ -85,16 +96,35 @@ fn l11_the_successor_is_taken_no_plaintext_stays_and_failures_count() {
     world.write(&(plain("a") + ".backup"), state("L", 2, "z"));
     world.put_with_sops("a", &state("L", 5, "ab"));
     world.write("stacks/a/terraform.tfstate", "");
-    world.write("stacks/a/terraform.tfstate.d/dev/terraform.tfstate", state("D", 2, "d"));
-    world.write("stacks/cached/.terragrunt-cache/x/y/terraform.tfstate", state("C", 4, "c"));
+    world.write(
+        "stacks/a/terraform.tfstate.d/dev/terraform.tfstate",
+        state("D", 2, "d"),
+    );
+    world.write(
+        "stacks/cached/.terragrunt-cache/x/y/terraform.tfstate",
+        state("C", 4, "c"),
+    );
     world.write(&enc("empty"), "");
     world.write(&plain("hollow"), "");
     world.put("forked", 4, "a");
     world.put_with_sops("forked", &state("L", 4, "b"));
-    world.expect(1, "tgstate migrate", &["3 migrated, 3 failed", "zero bytes", "no copy succeeds"]);
-    assert_eq!([digest(&world.row("a")), digest(&world.row("cached"))], ["5:ab", "4:c"]);
-    assert_eq!(digest(&world.sql("SELECT data FROM a.states WHERE name = 'dev'")), "2:d");
-    assert_eq!(world.sh("grep -rl MARKER ."), format!("./{}", plain("forked")));
+    world.expect(
+        1,
+        "tgstate migrate",
+        &["3 migrated, 3 failed", "zero bytes", "no copy succeeds"],
+    );
+    assert_eq!(
+        [digest(&world.row("a")), digest(&world.row("cached"))],
+        ["5:ab", "4:c"]
+    );
+    assert_eq!(
+        digest(&world.sql("SELECT data FROM a.states WHERE name = 'dev'")),
+        "2:d"
+    );
+    assert_eq!(
+        world.sh("grep -rl MARKER ."),
+        format!("./{}", plain("forked"))
+    );
     assert_eq!(world.history("a", "kept"), [5, 3, 2]);
 }
 
@@ -108,7 +138,10 @@ fn names_that_would_collide_are_refused_before_any_write() {
     }
     world.refuses(1, "tgstate migrate", &["63 bytes"]);
     world.refuses(3, "tgstate migrate one", &["share", "stacks/two"]);
-    assert_eq!(world.sql("SELECT count(*) FROM pg_tables WHERE tablename = 'states'"), "0");
+    assert_eq!(
+        world.sql("SELECT count(*) FROM pg_tables WHERE tablename = 'states'"),
+        "0"
+    );
 }
 
 #[test]
@@ -129,7 +162,13 @@ fn old_and_opaque_states_move_verbatim() {
         "terraform {\n  backend \"pg\" {\n    schema_name = \"opaque\"\n    table_name = \"t\"\n  }\n}\n",
     );
     world.sh("tgstate migrate; tgstate verify; cd stacks/opaque; tofu init; tofu plan -detailed-exitcode");
-    assert_eq!([world.sql("SELECT data FROM old.states"), world.sql("SELECT data FROM opaque.t")], [old, &opaque]);
+    assert_eq!(
+        [
+            world.sql("SELECT data FROM old.states"),
+            world.sql("SELECT data FROM opaque.t")
+        ],
+        [old, &opaque]
+    );
 }
 
 #[test]
@@ -141,10 +180,17 @@ fn a_generated_backend_and_an_in_cache_state_plan_with_no_prompt() {
         )
     };
     world.resources("a", "a");
-    world.write("stacks/a/terragrunt.hcl", generate("local { path = \\\"own.tfstate\\\" }"));
+    world.write(
+        "stacks/a/terragrunt.hcl",
+        generate("local { path = \\\"own.tfstate\\\" }"),
+    );
     world.sh("cd stacks/a; terragrunt apply -auto-approve");
     world.write("stacks/a/terragrunt.hcl", generate("pg {}"));
-    world.expect(0, "tgstate migrate; cd stacks/a; terragrunt plan -detailed-exitcode", &["migrated"]);
+    world.expect(
+        0,
+        "tgstate migrate; cd stacks/a; terragrunt plan -detailed-exitcode",
+        &["migrated"],
+    );
 }
 
 #[test]
@@ -156,12 +202,28 @@ fn a_held_lock_is_waited_for_and_named() {
     world.put("b", 1, "a");
     let session = world.session("SELECT pg_advisory_lock(id) FROM a.states");
     let user = format!("user {}", world.name);
-    world.expect(4, "tgstate migrate --lock-timeout 0", &["is locked by pid", &user, "since 20", "1 migrated"]);
-    world.with("TG_LOCK_TIMEOUT", "300ms").refuses(4, "tgstate migrate", &["is locked by"]);
-    assert!(world.json("status a")["stacks"][0]["locked_by"].as_str().unwrap().contains(&user));
+    world.expect(
+        4,
+        "tgstate migrate --lock-timeout 0",
+        &["is locked by pid", &user, "since 20", "1 migrated"],
+    );
+    world
+        .with("TG_LOCK_TIMEOUT", "300ms")
+        .refuses(4, "tgstate migrate", &["is locked by"]);
+    assert!(
+        world.json("status a")["stacks"][0]["locked_by"]
+            .as_str()
+            .unwrap()
+            .contains(&user)
+    );
     let waiting = world.spawn("tgstate migrate");
-    eventually("it says that it waits", || world.run("grep -q waiting ~/log").code == 0);
-    assert_eq!((code(session), code(waiting), digest(&world.row("a"))), (0, 0, "2:ab".into()));
+    eventually("it says that it waits", || {
+        world.run("grep -q waiting ~/log").code == 0
+    });
+    assert_eq!(
+        (code(session), code(waiting), digest(&world.row("a"))),
+        (0, 0, "2:ab".into())
+    );
     assert!(!world.read("../home/log").contains("is locked by"));
 }
 
@@ -172,10 +234,14 @@ fn verify_holds_rows_to_the_ledger_and_record_adopts() {
     world.sh("tgstate migrate --keep-source");
     world.refuses(3, "tgstate verify", &["left in"]);
     world.set_row("a", &state("L", 6, "ab"));
-    world.sh("tgstate run a -- true; tgstate migrate; rm .tgstate.ledger.yaml; tgstate verify --record");
-    for (row, outcome) in
-        [(state("L", 5, "a"), "behind"), (state("X", 9, "ab"), "unrelated"), (state("X", 1, ""), "missing")]
-    {
+    world.sh(
+        "tgstate run a -- true; tgstate migrate; rm .tgstate.ledger.yaml; tgstate verify --record",
+    );
+    for (row, outcome) in [
+        (state("L", 5, "a"), "behind"),
+        (state("X", 9, "ab"), "unrelated"),
+        (state("X", 1, ""), "missing"),
+    ] {
         world.set_row("a", &row);
         world.refuses(3, "tgstate verify", &[outcome]);
         world.refuses(3, "tgstate verify --record", &[outcome]);
@@ -188,8 +254,14 @@ fn verify_holds_rows_to_the_ledger_and_record_adopts() {
     offline.sh("tgstate verify --tier 0; tgstate status");
     world.put("zero", 1, "a");
     offline.expect(3, "tgstate verify --tier 0", &["not encrypted"]);
-    world.without("PG_CONN_STR").expect(1, "tgstate verify a", &["no PostgreSQL connection"]);
-    world.expect(0, "tgstate migrate zero", &["no stack here selects the pg backend"]);
+    world
+        .without("PG_CONN_STR")
+        .expect(1, "tgstate verify a", &["no PostgreSQL connection"]);
+    world.expect(
+        0,
+        "tgstate migrate zero",
+        &["no stack here selects the pg backend"],
+    );
 }
 
 #[test]
@@ -212,21 +284,40 @@ fn a_linked_folder_does_not_make_the_live_state_a_leftover() {
     }
     world.sh("tgstate encrypt");
     world.refuses(0, "tgstate migrate; tgstate verify", &[]);
-    world.refuses(3, "tgstate retire volume/stacks/b/terraform.tfstate", &["state of stacks/b"]);
+    world.refuses(
+        3,
+        "tgstate retire volume/stacks/b/terraform.tfstate",
+        &["state of stacks/b"],
+    );
     assert!(world.json("status").get("orphans").is_none());
 }
 
 #[test]
 fn a_clone_that_has_not_pulled_a_migration_is_stopped() {
     let world = World::new(&["a"], &[]).database().vault();
-    world.write(".tgstate.yaml", format!("vault:\n  lock: secret/{}/{{name}}\n", world.name));
+    world.write(
+        ".tgstate.yaml",
+        format!("vault:\n  lock: secret/{}/{{name}}\n", world.name),
+    );
     world.put("a", 2, "a");
     world.sh("tgstate encrypt --remove; tgstate run -- true");
     world.commit();
     let stale = world.clone_as("stale");
     world.tier0(&[]);
-    world.expect(0, "tgstate migrate --commit", &["root.hcl is not committed"]);
-    stale.refuses(3, "tgstate run -- true", &["moved this state to PostgreSQL", "git pull"]);
-    stale.refuses(3, "tgstate retire pg:a", &["lineage of stacks/a", "git pull"]);
+    world.expect(
+        0,
+        "tgstate migrate --commit",
+        &["root.hcl is not committed"],
+    );
+    stale.refuses(
+        3,
+        "tgstate run -- true",
+        &["moved this state to PostgreSQL", "git pull"],
+    );
+    stale.refuses(
+        3,
+        "tgstate retire pg:a",
+        &["lineage of stacks/a", "git pull"],
+    );
     world.sh("git checkout root.hcl; tgstate migrate a; tgstate run -- true");
 }

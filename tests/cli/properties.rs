@@ -33,11 +33,22 @@ fn string(rng: &mut Rng) -> String {
         "ENC[",
         "_unencrypted",
     ];
-    format!("\"{}\"", (0..rng.usize(..4)).map(|_| pick(rng, &pieces)).collect::<String>())
+    format!(
+        "\"{}\"",
+        (0..rng.usize(..4))
+            .map(|_| pick(rng, &pieces))
+            .collect::<String>()
+    )
 }
 
 fn value(rng: &mut Rng, depth: usize, irregular: bool) -> String {
-    let gap = |rng: &mut Rng| if irregular { pick(rng, &["", "", " ", "\n\t"]) } else { "" };
+    let gap = |rng: &mut Rng| {
+        if irregular {
+            pick(rng, &["", "", " ", "\n\t"])
+        } else {
+            ""
+        }
+    };
     let numbers = [
         "0",
         "-0",
@@ -57,13 +68,25 @@ fn value(rng: &mut Rng, depth: usize, irregular: bool) -> String {
         2 => pick(rng, &["true", "false", "null"]).into(),
         3 => format!(
             "[{}]",
-            (0..rng.usize(..5)).map(|_| value(rng, depth + 1, irregular) + gap(rng)).collect::<Vec<_>>().join(",")
+            (0..rng.usize(..5))
+                .map(|_| value(rng, depth + 1, irregular) + gap(rng))
+                .collect::<Vec<_>>()
+                .join(",")
         ),
         _ => {
             let count = rng.usize(..5);
-            let member =
-                |index| format!("\"{index}{}:{}{}", &string(rng)[1..], gap(rng), value(rng, depth + 1, irregular));
-            format!("{{{}}}", (0..count).map(member).collect::<Vec<_>>().join(","))
+            let member = |index| {
+                format!(
+                    "\"{index}{}:{}{}",
+                    &string(rng)[1..],
+                    gap(rng),
+                    value(rng, depth + 1, irregular)
+                )
+            };
+            format!(
+                "{{{}}}",
+                (0..count).map(member).collect::<Vec<_>>().join(",")
+            )
         }
     }
 }
@@ -81,7 +104,10 @@ fn rounded(value: Value) -> Value {
     match value {
         Value::Number(number) => (number.as_f64().unwrap() + 0.0).into(),
         Value::Array(items) => items.into_iter().map(rounded).collect(),
-        Value::Object(members) => members.into_iter().map(|(key, value)| (key, rounded(value))).collect(),
+        Value::Object(members) => members
+            .into_iter()
+            .map(|(key, value)| (key, rounded(value)))
+            .collect(),
         other => other,
     }
 }
@@ -91,15 +117,26 @@ fn any_state_round_trips_and_agrees_with_stock_sops() {
     let (count, mut rng) = rounds(40);
     let names: Vec<_> = (0..count).map(|index| format!("s{index}")).collect();
     let world = World::new(&names.iter().map(String::as_str).collect::<Vec<_>>(), &[]);
-    let texts: Vec<_> = names.iter().map(|name| (name, random_state(&mut rng, 2))).collect();
-    texts.iter().for_each(|(name, text)| world.write(&plain(name), text));
+    let texts: Vec<_> = names
+        .iter()
+        .map(|name| (name, random_state(&mut rng, 2)))
+        .collect();
+    texts
+        .iter()
+        .for_each(|(name, text)| world.write(&plain(name), text));
     world.sh("tgstate encrypt --remove; tgstate decrypt");
     for (name, text) in &texts {
         assert_eq!(&world.read(&plain(name)), text);
         assert_eq!(rounded(parse(&world.sops(name))), rounded(parse(text)));
         world.put_with_sops(name, text);
     }
-    assert!(world.json("decrypt")["stacks"].as_array().unwrap().iter().all(|stack| stack["outcome"] == "same"));
+    assert!(
+        world.json("decrypt")["stacks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|stack| stack["outcome"] == "same")
+    );
 }
 
 /// Two plaintexts under one nonce would show as two ciphertexts under it.
@@ -112,17 +149,35 @@ fn no_nonce_is_used_for_two_plaintexts() {
     let mut observe = || {
         let (file, mut in_file) = (world.read(&enc("a")), BTreeSet::new());
         for leaf in file.split("\"ENC[AES256_GCM,").skip(1) {
-            let [data, nonce, tag] = [0, 1, 2].map(|field| leaf.split(',').nth(field).unwrap().to_owned());
+            let [data, nonce, tag] =
+                [0, 1, 2].map(|field| leaf.split(',').nth(field).unwrap().to_owned());
             let earlier = seen.insert(nonce.clone(), (data.clone(), tag.clone()));
             reused += usize::from(earlier.is_some());
-            assert!(earlier.is_none_or(|earlier| earlier == (data, tag)), "{nonce} was used again");
-            assert!(in_file.insert(nonce) || !file.contains("\"tgstate\""), "equal values look equal");
+            assert!(
+                earlier.is_none_or(|earlier| earlier == (data, tag)),
+                "{nonce} was used again"
+            );
+            assert!(
+                in_file.insert(nonce) || !file.contains("\"tgstate\""),
+                "equal values look equal"
+            );
         }
     };
     for serial in 2..count.min(300) + 2 {
-        let kept = if rng.u8(..4) == 0 { random_state(&mut rng, 1) } else { text };
-        text = kept.replacen("\"extra\":[", &format!("\"extra\":[{},", value(&mut rng, 3, false)), 1);
-        world.write(&plain("a"), text.replacen("\"serial\":1", &format!("\"serial\":{}", serial * 2), 1));
+        let kept = if rng.u8(..4) == 0 {
+            random_state(&mut rng, 1)
+        } else {
+            text
+        };
+        text = kept.replacen(
+            "\"extra\":[",
+            &format!("\"extra\":[{},", value(&mut rng, 3, false)),
+            1,
+        );
+        world.write(
+            &plain("a"),
+            text.replacen("\"serial\":1", &format!("\"serial\":{}", serial * 2), 1),
+        );
         world.sh("tgstate encrypt");
         observe();
         match rng.u8(..4) {
@@ -154,22 +209,35 @@ fn two_clones_never_lose_an_applied_resource() {
     first.sh("tgstate encrypt --commit");
     let clones = [first.clone_as("second"), first];
     let mut applied = BTreeSet::from(['a']);
-    let pull =
-        "git commit -qam work || true; git pull -q --no-edit $PEER || { tgstate merge; git commit -q --no-edit; }";
+    let pull = "git commit -qam work || true; git pull -q --no-edit $PEER || { tgstate merge; git commit -q --no-edit; }";
     for step in 0..steps as u32 {
         let index = rng.usize(..2);
         let world = clones[index].with("PEER", clones[1 - index].dir.display());
-        let shaky = if rng.u8(..3) == 0 { world.with("TGSTATE_CRASH_AT", rng.u8(1..9)) } else { world.clone() };
+        let shaky = if rng.u8(..3) == 0 {
+            world.with("TGSTATE_CRASH_AT", rng.u8(1..9))
+        } else {
+            world.clone()
+        };
         match rng.u8(..6) {
             // An engine builds on whatever plaintext is there, stale or not.
             0 | 1 if world.exists(&plain("a")) => {
-                let (old, letter) = (digest(&world.read(&plain("a"))), char::from_u32(0x4e00 + step).unwrap());
+                let (old, letter) = (
+                    digest(&world.read(&plain("a"))),
+                    char::from_u32(0x4e00 + step).unwrap(),
+                );
                 let (serial, letters) = old.split_once(':').unwrap();
-                world.put("a", serial.parse::<u64>().unwrap() + rng.u64(1..4), &format!("{letters}{letter}"));
+                world.put(
+                    "a",
+                    serial.parse::<u64>().unwrap() + rng.u64(1..4),
+                    &format!("{letters}{letter}"),
+                );
                 applied.insert(letter);
             }
             0..=2 => drop(shaky.run("tgstate decrypt")),
-            3 => drop(shaky.run(pick(&mut rng, &["tgstate encrypt", "tgstate encrypt --remove"]))),
+            3 => drop(shaky.run(pick(
+                &mut rng,
+                &["tgstate encrypt", "tgstate encrypt --remove"],
+            ))),
             4 => drop(shaky.run("tgstate merge")),
             _ => drop(world.sh(pull)),
         }
@@ -177,9 +245,14 @@ fn two_clones_never_lose_an_applied_resource() {
     for index in [0, 1, 0] {
         clones[index]
             .with("PEER", clones[1 - index].dir.display())
-            .sh(&format!("tgstate merge; {pull}; tgstate merge; git commit -qam work || true; tgstate verify"));
+            .sh(&format!(
+                "tgstate merge; {pull}; tgstate merge; git commit -qam work || true; tgstate verify"
+            ));
     }
-    assert_eq!(digest(&clones[0].sops("a")).split_once(':').unwrap().1, String::from_iter(applied));
+    assert_eq!(
+        digest(&clones[0].sops("a")).split_once(':').unwrap().1,
+        String::from_iter(applied)
+    );
 }
 
 fn mutate(rng: &mut Rng, text: &str) -> String {
@@ -216,7 +289,11 @@ fn mutate(rng: &mut Rng, text: &str) -> String {
         let insert: Vec<char> = if rng.bool() {
             pick(rng, &pieces).chars().collect()
         } else {
-            chars[from..].iter().take(rng.usize(..12)).copied().collect()
+            chars[from..]
+                .iter()
+                .take(rng.usize(..12))
+                .copied()
+                .collect()
         };
         chars.splice(at..chars.len().min(at + rng.usize(..6)), insert);
     }
@@ -243,25 +320,51 @@ remote_state {
   config = { schema_name = "${local.a.x}${replace(local.b, "/a/", "$0")}${dirname(path_relative_to_include())}", conn_str = "CONN" }
 }
 "#;
-    let conn_strs = ["postgres://u:p%40@h:1/db?host=/nowhere&sslmode=disable", "user='a \\' b' port = 1 host=/nowhere"];
+    let conn_strs = [
+        "postgres://u:p%40@h:1/db?host=/nowhere&sslmode=disable",
+        "user='a \\' b' port = 1 host=/nowhere",
+    ];
     for _ in 0..count {
         world.sh("rm -rf state .git/tgstate; cp -r ../stacks .");
-        names.iter().for_each(|name| world.write(&enc(name), mutate(&mut rng, &sealed)));
+        names
+            .iter()
+            .for_each(|name| world.write(&enc(name), mutate(&mut rng, &sealed)));
         assert!([0, 1].contains(&world.run("tgstate decrypt").code));
         names
             .iter()
             .filter(|name| world.exists(&plain(name)))
-            .for_each(|name| assert_eq!(rounded(parse(&world.read(&plain(name)))), rounded(parse(&text))));
-        names.iter().for_each(|name| world.write(&plain(name), mutate(&mut rng, &text)));
-        assert!([0, 1, 3].contains(&world.run("find state -name '*.enc' -delete; tgstate encrypt").code));
-        names.iter().for_each(|name| world.write(&format!("stacks/{name}/terragrunt.hcl"), mutate(&mut rng, config)));
+            .for_each(|name| {
+                assert_eq!(
+                    rounded(parse(&world.read(&plain(name)))),
+                    rounded(parse(&text))
+                )
+            });
+        names
+            .iter()
+            .for_each(|name| world.write(&plain(name), mutate(&mut rng, &text)));
+        assert!(
+            [0, 1, 3].contains(
+                &world
+                    .run("find state -name '*.enc' -delete; tgstate encrypt")
+                    .code
+            )
+        );
+        names.iter().for_each(|name| {
+            world.write(
+                &format!("stacks/{name}/terragrunt.hcl"),
+                mutate(&mut rng, config),
+            )
+        });
         assert!([0, 1].contains(&world.run("PATH=$PWD/../bin tgstate list").code));
         for name in &names {
             let conn_str = Value::from(mutate(&mut rng, conn_strs[name.len() % 2]))
                 .to_string()
                 .replace("${", "$${")
                 .replace("%{", "%%{");
-            world.write(&format!("stacks/{name}/terragrunt.hcl"), config.replace("\"CONN\"", &conn_str));
+            world.write(
+                &format!("stacks/{name}/terragrunt.hcl"),
+                config.replace("\"CONN\"", &conn_str),
+            );
         }
         // With the tables' names refused, the strings are parsed and no connection is tried.
         assert_eq!(

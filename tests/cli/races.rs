@@ -6,22 +6,56 @@ use crate::support::*;
 fn six_migrations_at_once_agree() {
     let pooler = Server::start("pgbouncer", &[&POSTGRES.port.to_string()], None);
     let names: Vec<_> = (0..12).map(|index| format!("s{index}")).collect();
-    for (separate, port) in [(false, POSTGRES.port), (true, POSTGRES.port), (true, pooler.port)] {
-        let world = World::new(&[], &names.iter().map(String::as_str).collect::<Vec<_>>()).database().via(port);
+    for (separate, port) in [
+        (false, POSTGRES.port),
+        (true, POSTGRES.port),
+        (true, pooler.port),
+    ] {
+        let world = World::new(&[], &names.iter().map(String::as_str).collect::<Vec<_>>())
+            .database()
+            .via(port);
         world.tier0(&names.iter().map(String::as_str).collect::<Vec<_>>());
-        names.iter().for_each(|name| world.write(&plain(name), state(name, 3, "ab")));
+        names
+            .iter()
+            .for_each(|name| world.write(&plain(name), state(name, 3, "ab")));
         world.sh("tgstate encrypt --remove; git checkout root.hcl");
         world.commit();
-        let clones: Vec<_> =
-            (0..6).map(|index| if separate { world.clone_as(&format!("c{index}")) } else { world.clone() }).collect();
-        let runs: Vec<_> = clones.iter().map(|clone| clone.spawn("tgstate migrate")).collect();
-        assert_eq!(runs.into_iter().map(code).collect::<Vec<_>>(), [0; 6], "{}", world.read("../home/log"));
-        names.iter().for_each(|name| assert_eq!(world.row(name), state(name, 3, "ab")));
+        let clones: Vec<_> = (0..6)
+            .map(|index| {
+                if separate {
+                    world.clone_as(&format!("c{index}"))
+                } else {
+                    world.clone()
+                }
+            })
+            .collect();
+        let runs: Vec<_> = clones
+            .iter()
+            .map(|clone| clone.spawn("tgstate migrate"))
+            .collect();
+        assert_eq!(
+            runs.into_iter().map(code).collect::<Vec<_>>(),
+            [0; 6],
+            "{}",
+            world.read("../home/log")
+        );
+        names
+            .iter()
+            .for_each(|name| assert_eq!(world.row(name), state(name, 3, "ab")));
         clones.iter().for_each(|clone| {
-            assert_eq!(clone.sh("tgstate -q verify; grep -c 'backend: pg' .tgstate.ledger.yaml"), "12")
+            assert_eq!(
+                clone.sh("tgstate -q verify; grep -c 'backend: pg' .tgstate.ledger.yaml"),
+                "12"
+            )
         });
         assert_eq!(world.sql("SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database WHERE locktype = 'advisory' AND datname = current_database()"), "0");
-        assert_eq!(world.run("tgstate doctor").out.contains("the engines' locks are not"), port == pooler.port);
+        assert_eq!(
+            world
+                .run("tgstate doctor")
+                .out
+                .contains("the engines' locks are not"),
+            port == pooler.port
+        );
     }
 }
 
@@ -30,11 +64,19 @@ fn of_rival_writes_through_a_pooler_exactly_one_wins() {
     let pooler = Server::start("pgbouncer", &[&POSTGRES.port.to_string()], None);
     let world = World::new(&[], &["a"]).database().via(pooler.port);
     let rivals = ["a", "b", "c", "d", "e", "f"].map(|letter| (world.clone_as(letter), letter));
-    let texts = rivals.each_ref().map(|(clone, letter)| clone.put("a", 2, letter));
-    let codes = rivals.each_ref().map(|(clone, _)| clone.spawn("tgstate migrate")).map(code);
+    let texts = rivals
+        .each_ref()
+        .map(|(clone, letter)| clone.put("a", 2, letter));
+    let codes = rivals
+        .each_ref()
+        .map(|(clone, _)| clone.spawn("tgstate migrate"))
+        .map(code);
     let row = world.row("a");
     for (((clone, _), text), code) in rivals.iter().zip(texts).zip(codes) {
-        assert_eq!((code, clone.exists(&plain("a"))), if text == row { (0, false) } else { (3, true) });
+        assert_eq!(
+            (code, clone.exists(&plain("a"))),
+            if text == row { (0, false) } else { (3, true) }
+        );
     }
     assert!(codes.contains(&0));
 }
@@ -42,7 +84,9 @@ fn of_rival_writes_through_a_pooler_exactly_one_wins() {
 /// Starts an apply that holds its lock until `~/go` exists.
 fn applying(world: &World, stack: &str) -> std::process::Child {
     world.slow_resource(stack);
-    let apply = world.spawn(&format!("cd stacks/{stack}; terragrunt apply -auto-approve"));
+    let apply = world.spawn(&format!(
+        "cd stacks/{stack}; terragrunt apply -auto-approve"
+    ));
     world.wait_for("started");
     apply
 }
@@ -50,10 +94,16 @@ fn applying(world: &World, stack: &str) -> std::process::Child {
 #[test]
 fn a_migration_racing_a_first_apply_loses_neither_state() {
     for engine in ["tofu", "terraform"] {
-        let world = World::new(&[], &["a", "b"]).database().with("TG_TF_PATH", engine);
+        let world = World::new(&[], &["a", "b"])
+            .database()
+            .with("TG_TF_PATH", engine);
         let apply = applying(&world, "a");
         let source = world.put("a", 4, "z");
-        world.expect(4, "tgstate migrate a --lock-timeout 0", &["is locked by", "creation lock"]);
+        world.expect(
+            4,
+            "tgstate migrate a --lock-timeout 0",
+            &["is locked by", "creation lock"],
+        );
         let migration = world.spawn("tgstate migrate a");
         world.sh("sleep 0.3; touch ~/go");
         assert_eq!((code(apply), code(migration)), (0, 3));
@@ -66,7 +116,12 @@ fn a_migration_racing_a_first_apply_loses_neither_state() {
         let (engine, (sender, receiver)) = (world.clone(), std::sync::mpsc::channel());
         let (port, _) = relay(POSTGRES.port, Default::default(), move |bytes| {
             if bytes.windows(11).any(|window| window == b"INSERT INTO") {
-                sender.send(engine.spawn("cd stacks/b; terragrunt apply -auto-approve -lock-timeout=30s")).unwrap();
+                sender
+                    .send(
+                        engine
+                            .spawn("cd stacks/b; terragrunt apply -auto-approve -lock-timeout=30s"),
+                    )
+                    .unwrap();
                 eventually("the engine waits", || {
                     engine.sql("SELECT count(*) FROM pg_locks WHERE relation = 'b.states'::regclass AND NOT granted")
                         != "0"
@@ -75,15 +130,24 @@ fn a_migration_racing_a_first_apply_loses_neither_state() {
             After::GoOn
         });
         world.via(port).sh("tgstate migrate b --keep-source");
-        assert_eq!(code(receiver.recv().unwrap()), 0, "{}", world.read("../home/log"));
-        assert!(digest(&world.row("b")).ends_with(":az") && parse(&world.row("b"))["lineage"] == "L");
+        assert_eq!(
+            code(receiver.recv().unwrap()),
+            0,
+            "{}",
+            world.read("../home/log")
+        );
+        assert!(
+            digest(&world.row("b")).ends_with(":az") && parse(&world.row("b"))["lineage"] == "L"
+        );
     }
 }
 
 #[test]
 fn restore_and_encrypt_wait_for_a_real_apply() {
     for engine in ["tofu", "terraform"] {
-        let world = World::new(&["zero"], &["one"]).database().with("TG_TF_PATH", engine);
+        let world = World::new(&["zero"], &["one"])
+            .database()
+            .with("TG_TF_PATH", engine);
         for stack in ["zero", "one"] {
             world.apply(stack, "a");
         }
@@ -91,14 +155,24 @@ fn restore_and_encrypt_wait_for_a_real_apply() {
         newer["serial"] = 50.into();
         world.write("../newer", newer.to_string());
         world.sh("tgstate decrypt");
-        for (stack, command, expected) in
-            [("zero", "encrypt zero --remove", 0), ("one", "restore one --from ../newer", 3)]
-        {
+        for (stack, command, expected) in [
+            ("zero", "encrypt zero --remove", 0),
+            ("one", "restore one --from ../newer", 3),
+        ] {
             let apply = applying(&world, stack);
-            world.expect(4, &format!("tgstate {command} --lock-timeout 0"), &["is locked by"]);
+            world.expect(
+                4,
+                &format!("tgstate {command} --lock-timeout 0"),
+                &["is locked by"],
+            );
             let ours = world.spawn(&format!("tgstate {command}"));
             world.sh("sleep 0.3; touch ~/go");
-            assert_eq!((code(apply), code(ours)), (0, expected), "{}", world.read("../home/log"));
+            assert_eq!(
+                (code(apply), code(ours)),
+                (0, expected),
+                "{}",
+                world.read("../home/log")
+            );
             world.plans_clean(stack);
         }
     }

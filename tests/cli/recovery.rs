@@ -29,12 +29,17 @@ fn runbook_database_lost() {
     ));
     world.sql(&format!(
         "INSERT INTO \"odd/one\".states (name, data) VALUES ('x', E'{}')",
-        state("U", 3, "u").replace('\\', "\\\\").replace(",\"serial", " ,\\r\\n\"serial")
+        state("U", 3, "u")
+            .replace('\\', "\\\\")
+            .replace(",\"serial", " ,\\r\\n\"serial")
     ));
     let rows = "SELECT name, md5(data) FROM (SELECT * FROM redis.states UNION ALL SELECT * FROM \"odd/one\".states) rows ORDER BY 1";
     let before = world.sql(rows);
     world.sh("tgstate backup --to ../backup");
-    assert!(digest(&world.sh(&format!("{SOPS} -d ../backup/stacks/redis/dev.tfstate.enc"))).ends_with(":a"));
+    assert!(
+        digest(&world.sh(&format!("{SOPS} -d ../backup/stacks/redis/dev.tfstate.enc")))
+            .ends_with(":a")
+    );
     let backup = world.at("../backup");
     backup.refuses(0, "tgstate -C ../repo backup --to ../backup", &["4 same"]);
     world.sql("DROP SCHEMA redis, \"odd/one\" CASCADE; DROP SEQUENCE global_states_id_seq");
@@ -53,16 +58,25 @@ fn a_rolled_back_database_never_spoils_a_backup_and_a_destroy_is_saved() {
     let session = world.session("SELECT pg_advisory_lock(id) FROM a.states");
     world.sh("tgstate backup --to backup --lock-timeout 0");
     code(session);
-    for (row, verdict) in
-        [(state("L", 4, "a"), "behind"), (state("L", 6, "ac"), "forked"), (state("X", 9, "ab"), "unrelated")]
-    {
+    for (row, verdict) in [
+        (state("L", 4, "a"), "behind"),
+        (state("L", 6, "ac"), "forked"),
+        (state("X", 9, "ab"), "unrelated"),
+    ] {
         world.set_row("a", &row);
         world.refuses(3, "tgstate backup --to backup", &[verdict]);
     }
     world.commit();
     world.set_row("a", &state("L", 7, "a"));
     world.sh("tgstate backup --to backup");
-    assert_eq!(world.sh("git diff --numstat -- '*.enc' | cut -f1").parse::<u32>().unwrap().max(4), 4);
+    assert_eq!(
+        world
+            .sh("git diff --numstat -- '*.enc' | cut -f1")
+            .parse::<u32>()
+            .unwrap()
+            .max(4),
+        4
+    );
     assert!(world.json("status").get("orphans").is_none());
 }
 
@@ -76,8 +90,10 @@ fn runbook_vault_down() {
     world.write(".tgstate.yaml", settings);
     world.sh("mv ~/.config/sops/age/keys.txt ~/offline-key.txt");
     world.resources("vault", "ab");
-    let script = block("recovery.md", "Vault down", 0)
-        .replace("postgres://terraform@db.example.com/terraform_state", &world.env["PG_CONN_STR"]);
+    let script = block("recovery.md", "Vault down", 0).replace(
+        "postgres://terraform@db.example.com/terraform_state",
+        &world.env["PG_CONN_STR"],
+    );
     world.without("PG_CONN_STR").sh(&(script + "tgstate backup --to ../backup; tgstate history redis; tgstate run vault -- terragrunt plan -detailed-exitcode"));
 }
 
@@ -88,13 +104,21 @@ fn runbook_bad_apply() {
     let good = world.row("redis");
     world.apply("redis", "b");
     let serial = parse(&world.row("redis"))["serial"].as_u64().unwrap();
-    world.refuses(3, "tgstate restore redis --from pg-1", &["behind", "terraform_data.b", "--accept behind"]);
+    world.refuses(
+        3,
+        "tgstate restore redis --from pg-1",
+        &["behind", "terraform_data.b", "--accept behind"],
+    );
     world.sh("git checkout stacks");
     follow(&world, "Bad apply");
     let mut expected = parse(&good);
     expected["serial"] = (serial + 1).into();
     assert_eq!(parse(&world.row("redis")), expected);
-    world.expect(0, "tgstate restore redis --from pg-1 --accept behind", &["same"]);
+    world.expect(
+        0,
+        "tgstate restore redis --from pg-1 --accept behind",
+        &["same"],
+    );
 
     world.apply("vault", "b");
     world.commit();
@@ -116,14 +140,30 @@ fn l16_runbook_failed_state_write() {
         world.name
     ));
     world.sh("touch ~/go");
-    assert!(code(run) == 1 && world.read("../home/log").contains("--from errored"), "{}", world.read("../home/log"));
+    assert!(
+        code(run) == 1 && world.read("../home/log").contains("--from errored"),
+        "{}",
+        world.read("../home/log")
+    );
     world.sql(&format!("ALTER ROLE {} LOGIN", world.name));
-    for (code, command) in [(0, "status"), (3, "verify"), (3, "run redis -- true"), (3, "migrate")] {
-        world.refuses(code, &format!("tgstate {command}"), &[".terragrunt-cache", "errored.tfstate"]);
+    for (code, command) in [
+        (0, "status"),
+        (3, "verify"),
+        (3, "run redis -- true"),
+        (3, "migrate"),
+    ] {
+        world.refuses(
+            code,
+            &format!("tgstate {command}"),
+            &[".terragrunt-cache", "errored.tfstate"],
+        );
     }
 
     follow(&world, "Failed state write");
-    assert_eq!(world.sh("tgstate -q verify; find . -name errored.tfstate"), "");
+    assert_eq!(
+        world.sh("tgstate -q verify; find . -name errored.tfstate"),
+        ""
+    );
 }
 
 #[test]
@@ -133,18 +173,33 @@ fn l17_runbook_stuck_lock() {
     for (key, kind) in [("id", "the row lock"), ("-1", "the creation lock")] {
         let session = world.session(&format!("SELECT pg_advisory_lock({key}) FROM redis.states"));
         world.expect(1, "tgstate unlock redis", &["held by pid", kind, "--yes"]);
-        assert_eq!(world.on_terminal("tgstate unlock redis", "[y/N]", "n\n").0, 3);
+        assert_eq!(
+            world.on_terminal("tgstate unlock redis", "[y/N]", "n\n").0,
+            3
+        );
         world.expect(
             1,
             "tgstate run redis --lock-timeout 0 -- terragrunt plan",
-            &[if key == "id" { "is locked by pid" } else { "lock" }],
+            &[if key == "id" {
+                "is locked by pid"
+            } else {
+                "lock"
+            }],
         );
         follow(&world, "Stuck lock");
         code(session);
     }
-    world.write(".tgstate.yaml", format!("vault:\n  lock: secret/{}/{{name}}\n", world.name));
+    world.write(
+        ".tgstate.yaml",
+        format!("vault:\n  lock: secret/{}/{{name}}\n", world.name),
+    );
     world.sh("vault kv put secret/$NAME/vault locked=true holder=runner-9 acquired=$(date +%s) lineage=L serial=99");
-    assert_eq!(world.on_terminal("tgstate unlock vault", "runner-9", "y\n").0, 0);
+    assert_eq!(
+        world
+            .on_terminal("tgstate unlock vault", "runner-9", "y\n")
+            .0,
+        0
+    );
     world.expect(3, "tgstate run vault -- true", &["--clear-serial"]);
     world.sh("tgstate unlock vault --clear-serial --yes");
     world.plans_clean("vault");
@@ -155,7 +210,10 @@ fn runbook_fork() {
     let world = applied();
     let other = world.clone_as("other");
     for (clone, file) in [(&world, "ours"), (&other, "theirs")] {
-        clone.write(&format!("stacks/vault/{file}.tf"), format!("resource \"terraform_data\" \"{file}\" {{}}\n"));
+        clone.write(
+            &format!("stacks/vault/{file}.tf"),
+            format!("resource \"terraform_data\" \"{file}\" {{}}\n"),
+        );
         clone.apply("vault", "a");
         clone.commit();
     }
@@ -166,7 +224,13 @@ fn runbook_fork() {
 #[test]
 fn runbook_lost_key() {
     let world = applied().vault();
-    world.write(".tgstate.yaml", format!("vault:\n  transit_key: transit-{}/keys/{{name}}\n", world.name));
+    world.write(
+        ".tgstate.yaml",
+        format!(
+            "vault:\n  transit_key: transit-{}/keys/{{name}}\n",
+            world.name
+        ),
+    );
     world.sh("vault secrets enable -path=transit-$NAME transit; tgstate rekey; rm ~/.config/sops/age/keys.txt");
     follow(&world, "Lost key");
     world.without("VAULT_TOKEN").plans_clean("vault");
@@ -178,11 +242,25 @@ fn l13_runbook_renamed_stack() {
     let row = world.row("redis");
     let renamed = world.clone_as("renamed");
     renamed.sh("git mv stacks/redis stacks/cache");
-    renamed.expect(0, "tgstate status", &["stacks/redis: an orphan", "pg:redis", "--from stacks/redis"]);
+    renamed.expect(
+        0,
+        "tgstate status",
+        &["stacks/redis: an orphan", "pg:redis", "--from stacks/redis"],
+    );
     renamed.expect(3, "tgstate verify", &["no longer a stack"]);
-    renamed.refuses(3, "tgstate run cache -- touch ran", &["--from stacks/redis"]);
+    renamed.refuses(
+        3,
+        "tgstate run cache -- touch ran",
+        &["--from stacks/redis"],
+    );
     follow(&world, "Renamed stack");
-    assert_eq!((world.row("cache"), world.sql("SELECT count(*) FROM redis.states")), (row, "0".into()));
+    assert_eq!(
+        (
+            world.row("cache"),
+            world.sql("SELECT count(*) FROM redis.states")
+        ),
+        (row, "0".into())
+    );
 
     world.commit();
     world.tier0(&["secrets"]);
@@ -202,10 +280,16 @@ fn l13_runbook_back_to_tier_0() {
     follow(&world, "Back to Tier 0");
     world.via(free_port()).sh("tgstate verify; tgstate decrypt");
     assert_eq!(
-        (world.read(&plain("redis")), world.sql("SELECT count(*) FROM redis.states")),
+        (
+            world.read(&plain("redis")),
+            world.sql("SELECT count(*) FROM redis.states")
+        ),
         (row.clone(), "0".into())
     );
-    assert_eq!(world.sql("SELECT data FROM redis.states_tgstate_history") + "\n", row);
+    assert_eq!(
+        world.sql("SELECT data FROM redis.states_tgstate_history") + "\n",
+        row
+    );
 
     world.tier0(&["vault"]);
     world.sh("tgstate migrate; sed -i 's/schema_name = local.name/schema_name = \"new\"/' root.hcl; tgstate migrate redis; tgstate verify");
@@ -232,8 +316,17 @@ fn orphans_are_listed_and_retired() {
     );
     world.refuses(3, "tgstate retire stacks/live", &["is a stack"]);
     world.refuses(3, "tgstate retire pg:live", &["state of stacks/live"]);
-    for orphan in ["stacks/zero", "stacks/one", "pg:row", "state/stacks/lost/terraform.tfstate"] {
-        world.refuses(0, &format!("tgstate retire {orphan} --dry-run"), &["retired"]);
+    for orphan in [
+        "stacks/zero",
+        "stacks/one",
+        "pg:row",
+        "state/stacks/lost/terraform.tfstate",
+    ] {
+        world.refuses(
+            0,
+            &format!("tgstate retire {orphan} --dry-run"),
+            &["retired"],
+        );
         world.sh(&format!("tgstate retire {orphan}"));
         assert!(!world.history(orphan, "kept").is_empty(), "{orphan}");
     }
@@ -255,24 +348,52 @@ fn the_trigger_keeps_a_bounded_private_history_and_fails_no_write() {
     world.put("later", 1, "a");
     world.sh("tgstate migrate");
     world.set_row("later", &state("X", 1, "x"));
-    world.sql(&format!("GRANT USAGE ON SCHEMA later TO {writer}; GRANT ALL ON later.states TO {writer}"));
-    let bump = "UPDATE later.states SET data = regexp_replace(data, 'serial\":\\d+', 'serial\":' || n)";
-    world.sql(&format!("SET ROLE {writer}; DO $$ BEGIN FOR n IN 2..60 LOOP {bump}; END LOOP; END $$"));
-    assert_eq!(world.history("later", "postgres"), (10..=60).rev().chain([1]).collect::<Vec<_>>());
+    world.sql(&format!(
+        "GRANT USAGE ON SCHEMA later TO {writer}; GRANT ALL ON later.states TO {writer}"
+    ));
+    let bump =
+        "UPDATE later.states SET data = regexp_replace(data, 'serial\":\\d+', 'serial\":' || n)";
+    world.sql(&format!(
+        "SET ROLE {writer}; DO $$ BEGIN FOR n IN 2..60 LOOP {bump}; END LOOP; END $$"
+    ));
     assert_eq!(
-        world.sql(&format!("SELECT has_table_privilege('{writer}', 'later.states_tgstate_history', 'SELECT')")),
+        world.history("later", "postgres"),
+        (10..=60).rev().chain([1]).collect::<Vec<_>>()
+    );
+    assert_eq!(
+        world.sql(&format!(
+            "SELECT has_table_privilege('{writer}', 'later.states_tgstate_history', 'SELECT')"
+        )),
         "f"
     );
-    world.sql(&format!("DROP TABLE later.states_tgstate_history; SET ROLE {writer}; DELETE FROM later.states"));
+    world.sql(&format!(
+        "DROP TABLE later.states_tgstate_history; SET ROLE {writer}; DELETE FROM later.states"
+    ));
 
     world.sql("TRUNCATE a.states");
-    assert_eq!(["git", "kept", "postgres"].map(|source| world.history("a", source)), [[1]; 3]);
+    assert_eq!(
+        ["git", "kept", "postgres"].map(|source| world.history("a", source)),
+        [[1]; 3]
+    );
     let report = world.json("history a");
-    let version =
-        report["stacks"][0]["versions"].as_array().unwrap().iter().find(|version| version["source"] == "git").unwrap();
-    assert_eq!((version["author"].as_str(), version["resources"].as_u64()), (Some("tester"), Some(1)));
-    world.sh(&format!("tgstate restore a --from {}; tgstate history --disable", version["id"]));
-    assert_eq!(world.sql("SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal"), "0");
+    let version = report["stacks"][0]["versions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|version| version["source"] == "git")
+        .unwrap();
+    assert_eq!(
+        (version["author"].as_str(), version["resources"].as_u64()),
+        (Some("tester"), Some(1))
+    );
+    world.sh(&format!(
+        "tgstate restore a --from {}; tgstate history --disable",
+        version["id"]
+    ));
+    assert_eq!(
+        world.sql("SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal"),
+        "0"
+    );
 }
 
 #[test]
@@ -284,7 +405,10 @@ fn kept_copies_are_bounded_but_the_last_of_a_lineage_stays() {
         world.put("a", serial, "a");
         world.sh("tgstate encrypt a --accept unrelated");
     }
-    assert_eq!(world.history("a", "kept"), (4..24).rev().chain([77]).collect::<Vec<_>>());
+    assert_eq!(
+        world.history("a", "kept"),
+        (4..24).rev().chain([77]).collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -293,7 +417,11 @@ fn an_audit_compares_with_a_revision_a_checkout_or_a_backup() {
     world.put_with_sops("a", &state("L", 5, "ab"));
     world.commit();
     world.clone_as("before");
-    world.refuses(3, "tgstate verify --against HEAD", &["missing", "terraform_data.b"]);
+    world.refuses(
+        3,
+        "tgstate verify --against HEAD",
+        &["missing", "terraform_data.b"],
+    );
     world.sh("tgstate backup --to ../backup; tgstate migrate; rm .tgstate.ledger.yaml");
     for (row, code, word) in [
         (state("L", 5, "ab"), 0, "same"),
@@ -305,9 +433,21 @@ fn an_audit_compares_with_a_revision_a_checkout_or_a_backup() {
     ] {
         world.set_row("a", &row);
         for earlier in ["HEAD", "../before", "../backup"] {
-            world.expect(code, &format!("tgstate verify --against {earlier}"), &[word]);
+            world.expect(
+                code,
+                &format!("tgstate verify --against {earlier}"),
+                &[word],
+            );
         }
     }
-    world.expect(3, "tgstate verify --against HEAD^", &["nothing was compared"]);
-    world.expect(1, "tgstate verify --against=--output=x", &["neither a folder nor a git revision"]);
+    world.expect(
+        3,
+        "tgstate verify --against HEAD^",
+        &["nothing was compared"],
+    );
+    world.expect(
+        1,
+        "tgstate verify --against=--output=x",
+        &["neither a folder nor a git revision"],
+    );
 }

@@ -13,7 +13,11 @@ fn l1_state_is_encrypted_however_the_command_ends() {
     world.sh("rm stacks/a/bad.tf; tgstate run a -- terragrunt state rm terraform_data.bad; tgstate run a -- terragrunt run -- taint terraform_data.a");
     assert!(world.sops("a").contains("tainted"));
     assert_eq!(world.sh("ls -A state/stacks/a"), "terraform.tfstate.enc");
-    world.expect(2, "tgstate run a -- terragrunt plan -detailed-exitcode", &[]);
+    world.expect(
+        2,
+        "tgstate run a -- terragrunt plan -detailed-exitcode",
+        &[],
+    );
 
     world.slow_resource("a");
     let run = world.spawn(&format!("exec {APPLY}"));
@@ -33,7 +37,10 @@ fn l1_after_a_sigkill_the_next_run_picks_the_plaintext_up() {
     world.put("a", 1, "a");
     world.write("../newer", state("L", 2, "b"));
     world.sh("tgstate encrypt --remove");
-    world.run(&format!("tgstate run a -- sh -c 'cat ../newer >{}; kill -9 $PPID'", plain("a")));
+    world.run(&format!(
+        "tgstate run a -- sh -c 'cat ../newer >{}; kill -9 $PPID'",
+        plain("a")
+    ));
     world.sh("tgstate run a --lock-timeout 0 -- true");
     assert_eq!(digest(&world.sops("a")), "2:b");
 }
@@ -43,20 +50,45 @@ fn each_signal_reaches_the_command_once() {
     let world = World::new(&["a"], &[]);
     let counter = "trap 'echo x >>~/count' INT TERM HUP; touch ~/started; echo ready; until test -e ~/count; do sleep 0.05; done; sleep 0.5; sleep 0.1; exit 7";
     world.write("../counter", counter);
-    for kill in ["kill -INT PID", "kill -TERM PID", "kill -HUP PID", "kill -TERM -- -PID"] {
+    for kill in [
+        "kill -INT PID",
+        "kill -TERM PID",
+        "kill -HUP PID",
+        "kill -TERM -- -PID",
+    ] {
         let run = world.spawn("exec tgstate run -- bash ../counter");
         world.wait_for("started");
         world.sh(&kill.replace("PID", &run.id().to_string()));
-        assert_eq!((code(run), world.sh("wc -l <~/count; rm ~/count ~/started")), (7, "1".into()), "{kill}");
+        assert_eq!(
+            (code(run), world.sh("wc -l <~/count; rm ~/count ~/started")),
+            (7, "1".into()),
+            "{kill}"
+        );
     }
-    assert_eq!(world.on_terminal("exec tgstate run -- bash ../counter", "ready", "\u{3}").0, 7);
+    assert_eq!(
+        world
+            .on_terminal("exec tgstate run -- bash ../counter", "ready", "\u{3}")
+            .0,
+        7
+    );
     assert_eq!(world.sh("wc -l <~/count"), "1");
 }
 
 #[test]
 fn l1_prompts_and_ctrl_c_work_on_a_real_terminal() {
-    let world = World::new(&["a"], &[]).without("TF_INPUT").without("TG_NON_INTERACTIVE");
-    assert_eq!(world.on_terminal("exec tgstate run a -- terragrunt apply", "Enter a value", "yes\n").0, 0);
+    let world = World::new(&["a"], &[])
+        .without("TF_INPUT")
+        .without("TG_NON_INTERACTIVE");
+    assert_eq!(
+        world
+            .on_terminal(
+                "exec tgstate run a -- terragrunt apply",
+                "Enter a value",
+                "yes\n"
+            )
+            .0,
+        0
+    );
     world.slow_resource("a");
     let (code, screen) = world.on_terminal(&format!("exec {APPLY}"), "Executing", "\u{3}");
     assert!(code != 0 && !screen.contains("Two interrupts"), "{screen}");
@@ -66,28 +98,52 @@ fn l1_prompts_and_ctrl_c_work_on_a_real_terminal() {
 #[test]
 fn l12_every_way_to_name_a_stack_and_its_dependencies_are_decrypted() {
     let world = World::new(&["a", "b"], &[]);
-    world.sh("echo 'output \"o\" { value = \"real\" }' >>stacks/a/main.tf; ln -s repo/stacks/a ../link");
-    world.write("stacks/b/main.tf", "variable \"v\" {}\noutput \"v\" {\n  value = var.v\n}\n");
+    world.sh(
+        "echo 'output \"o\" { value = \"real\" }' >>stacks/a/main.tf; ln -s repo/stacks/a ../link",
+    );
+    world.write(
+        "stacks/b/main.tf",
+        "variable \"v\" {}\noutput \"v\" {\n  value = var.v\n}\n",
+    );
     world.sh("printf 'dependency \"a\" {\n config_path = \"../a\"\n mock_outputs = { o = \"mock\" }\n}\ninputs = { v = dependency.a.outputs.o }\n' >>stacks/b/terragrunt.hcl");
-    world.write("plain/main.tf", "terraform {\n  backend \"local\" {}\n}\nresource \"terraform_data\" \"p\" {}\n");
+    world.write(
+        "plain/main.tf",
+        "terraform {\n  backend \"local\" {}\n}\nresource \"terraform_data\" \"p\" {}\n",
+    );
     world.sh(&format!("{APPLY}; tgstate run b -- terragrunt apply -auto-approve; tgstate run -- tofu -chdir=plain init; tgstate run -- tofu -chdir=plain apply -auto-approve"));
     assert!(world.sops("b").contains("real"));
-    world.sh("tgstate run -- terragrunt run --all -- plan -detailed-exitcode
+    world.sh(
+        "tgstate run -- terragrunt run --all -- plan -detailed-exitcode
         tgstate run -- terragrunt plan -detailed-exitcode --working-dir stacks/b
         tgstate run -- tofu -chdir=plain plan -detailed-exitcode
-        cd ../link; tgstate run -- terragrunt plan -detailed-exitcode");
-    assert_eq!(world.sh("find state plain -name '*.tfstate*' -not -path '*/.terraform/*' -not -name '*.enc'"), "");
+        cd ../link; tgstate run -- terragrunt plan -detailed-exitcode",
+    );
+    assert_eq!(
+        world.sh(
+            "find state plain -name '*.tfstate*' -not -path '*/.terraform/*' -not -name '*.enc'"
+        ),
+        ""
+    );
 }
 
 #[test]
 fn l14_l18_tier_1_gets_credentials_and_never_starts_on_a_lost_database() {
     let world = World::new(&[], &["a"]).database();
-    let with_password = world.env["PG_CONN_STR"].replace('@', &format!(":{}@", world.env["PGPASSWORD"]));
-    let world = world.with("PG_CONN_STR", with_password).without("PGPASSWORD").with("TF_CLI_ARGS_plan", "-no-color");
+    let with_password =
+        world.env["PG_CONN_STR"].replace('@', &format!(":{}@", world.env["PGPASSWORD"]));
+    let world = world
+        .with("PG_CONN_STR", with_password)
+        .without("PGPASSWORD")
+        .with("TF_CLI_ARGS_plan", "-no-color");
     world.sh("cd stacks/a; terragrunt apply -auto-approve; grep -rq MARKER .");
     world.resources("a", "ab");
-    world.sh("tgstate run a -- terragrunt plan -out=saved; tgstate run a -- terragrunt apply saved");
-    assert_eq!(world.run("grep -r MARKER .").code, 1, "the password is in no file");
+    world
+        .sh("tgstate run a -- terragrunt plan -out=saved; tgstate run a -- terragrunt apply saved");
+    assert_eq!(
+        world.run("grep -r MARKER .").code,
+        1,
+        "the password is in no file"
+    );
     assert_eq!(
         world.sh("tgstate run a --lock-timeout 90s -- printenv TF_CLI_ARGS_plan PGUSER"),
         format!("-lock-timeout=90s -no-color\n{}", world.name)
@@ -105,10 +161,16 @@ fn a_state_that_cannot_be_encrypted_stays_and_fails_the_run() {
     world.write("../foreign", state("X", 1, "x"));
     world.expect(
         3,
-        &format!("tgstate run a -- sh -c 'cat ../foreign >{}; exit 2'", plain("a")),
+        &format!(
+            "tgstate run a -- sh -c 'cat ../foreign >{}; exit 2'",
+            plain("a")
+        ),
         &["not encrypted, and stays"],
     );
-    assert_eq!([digest(&world.read(&plain("a"))), digest(&world.sops("a"))], ["1:x", "5:a"]);
+    assert_eq!(
+        [digest(&world.read(&plain("a"))), digest(&world.sops("a"))],
+        ["1:x", "5:a"]
+    );
     world.sh(&format!("rm {} .sops.yaml", plain("a")));
     world.refuses(1, "tgstate run a -- touch ran", &[".sops.yaml"]);
     world.sh("git checkout .sops.yaml");
@@ -118,7 +180,10 @@ fn a_state_that_cannot_be_encrypted_stays_and_fails_the_run() {
 #[test]
 fn l5_the_vault_lock_is_shared_with_the_script_and_stops_a_stale_clone() {
     let world = World::new(&["a"], &[]).vault().without("VAULT_TOKEN");
-    world.write(".tgstate.yaml", format!("vault:\n  lock: secret/{}/{{name}}\n", world.name));
+    world.write(
+        ".tgstate.yaml",
+        format!("vault:\n  lock: secret/{}/{{name}}\n", world.name),
+    );
     world.put("a", 1, "a");
     world.sh("echo root >~/.vault-token; tgstate encrypt --remove");
     world.commit();
@@ -126,12 +191,18 @@ fn l5_the_vault_lock_is_shared_with_the_script_and_stops_a_stale_clone() {
     world.write("../newer", state("L", 2, "ab"));
     let run = world.spawn(&format!("tgstate run --commit -- sh -c 'tgstate encrypt; touch ~/started; until test -e ~/go; do sleep 0.05; done; cat ../newer >{}'", plain("a")));
     world.wait_for("started");
-    assert_eq!(world.sh("vault kv get -field=locked secret/$NAME/a"), "true");
+    assert_eq!(
+        world.sh("vault kv get -field=locked secret/$NAME/a"),
+        "true"
+    );
     other.refuses(4, "tgstate run -- true", &["in Vault is locked by"]);
     for command in ["encrypt --lock-timeout 0", "unlock a --yes"] {
         world.expect(4, &format!("tgstate {command}"), &["is locked by tgstate"]);
     }
-    assert_eq!(world.sh("vault kv get -field=locked secret/$NAME/a"), "true");
+    assert_eq!(
+        world.sh("vault kv get -field=locked secret/$NAME/a"),
+        "true"
+    );
     world.sh("touch ~/go");
     assert_eq!(code(run), 0);
     other.refuses(3, "tgstate run -- true", &["left serial 2", "git pull"]);
@@ -146,13 +217,15 @@ fn l5_the_vault_lock_is_shared_with_the_script_and_stops_a_stale_clone() {
     other.expect(4, &hold("elsewhere-1", 60), &["is locked by elsewhere-1"]);
     other.sh("vault kv delete secret/$NAME/a; tgstate run -- true");
     other.expect(0, &hold("elsewhere-1", 1900), &["taking over"]);
-    other.expect(0, &hold("$(uname -n)-$(sh -c 'echo $$')", 1), &["taking over"]);
-
-    other.with("VAULT_ADDR", format!("http://127.0.0.1:{}", free_port())).expect(
+    other.expect(
         0,
-        "tgstate run -- true",
-        &["local lock alone"],
+        &hold("$(uname -n)-$(sh -c 'echo $$')", 1),
+        &["taking over"],
     );
+
+    other
+        .with("VAULT_ADDR", format!("http://127.0.0.1:{}", free_port()))
+        .expect(0, "tgstate run -- true", &["local lock alone"]);
     let denied = other.with("VAULT_TOKEN", "invalid");
     denied.refuses(1, "tgstate run -- touch ran", &["denied", "--local-lock"]);
     denied.sh("tgstate run --local-lock -- true");
@@ -166,7 +239,10 @@ fn l5_the_vault_lock_is_shared_with_the_script_and_stops_a_stale_clone() {
 
 #[test]
 fn bootstrap_prepares_a_shallow_clone() {
-    let world = World::new(&["zero"], &["a"]).database().vault().vault_credentials(POSTGRES.port, "");
+    let world = World::new(&["zero"], &["a"])
+        .database()
+        .vault()
+        .vault_credentials(POSTGRES.port, "");
     world.put("zero", 1, "a");
     world.sh("tgstate encrypt");
     world.apply("a", "a");
@@ -175,29 +251,42 @@ fn bootstrap_prepares_a_shallow_clone() {
         test $(stat -c %a job.env) = 600; test -z \"$(git status --porcelain)\"; test -s state/stacks/zero/terraform.tfstate
         . ./job.env; cd stacks/a; terragrunt plan -detailed-exitcode");
     for file in [plain("zero"), enc("zero")] {
-        world.refuses(1, &format!("tgstate bootstrap --env-file {file}"), &["perhaps a state"]);
+        world.refuses(
+            1,
+            &format!("tgstate bootstrap --env-file {file}"),
+            &["perhaps a state"],
+        );
     }
     let password = world.sh("vault read -field=password db-$NAME/static-creds/tf");
-    let github = world.with("GITHUB_ACTIONS", "true").with("GITHUB_ENV", world.home.join("github").display());
+    let github = world
+        .with("GITHUB_ACTIONS", "true")
+        .with("GITHUB_ENV", world.home.join("github").display());
     github.expect(
         0,
         "echo EARLIER=1 >$GITHUB_ENV; tgstate bootstrap; cat $GITHUB_ENV",
-        &[&format!("::add-mask::{password}\n"), "EARLIER=1\n", &format!("\nPGPASSWORD={password}\n")],
+        &[
+            &format!("::add-mask::{password}\n"),
+            "EARLIER=1\n",
+            &format!("\nPGPASSWORD={password}\n"),
+        ],
     );
     world.sh(&format!("rm {}", plain("zero")));
-    world.with("VAULT_ADDR", format!("http://127.0.0.1:{}", free_port())).expect(
-        1,
-        "tgstate bootstrap",
-        &["unavailable", "decrypted"],
-    );
+    world
+        .with("VAULT_ADDR", format!("http://127.0.0.1:{}", free_port()))
+        .expect(1, "tgstate bootstrap", &["unavailable", "decrypted"]);
 }
 
 #[test]
 fn l12_workspaces_external_dependencies_and_cached_copies() {
     let world = World::new(&["a", "b"], &[]).vault();
-    world.write(".tgstate.yaml", format!("vault:\n  lock: secret/{}/{{name}}\n", world.name));
+    world.write(
+        ".tgstate.yaml",
+        format!("vault:\n  lock: secret/{}/{{name}}\n", world.name),
+    );
     world.resources("a", "");
-    world.sh("echo '# nothing yet' >stacks/a/main.tf; tgstate run a -- terragrunt apply -auto-approve");
+    world.sh(
+        "echo '# nothing yet' >stacks/a/main.tf; tgstate run a -- terragrunt apply -auto-approve",
+    );
     for stack in ["a", "b"] {
         world.apply(stack, "a");
     }
@@ -218,9 +307,15 @@ fn l12_workspaces_external_dependencies_and_cached_copies() {
         "own/terragrunt.hcl",
         world
             .read("root.hcl")
-            .replace("${get_repo_root()}/state/${path_relative_to_include()}", "${get_terragrunt_dir()}")
+            .replace(
+                "${get_repo_root()}/state/${path_relative_to_include()}",
+                "${get_terragrunt_dir()}",
+            )
             .replace("local.name) ?", "\"a\") ?"),
     );
     world.sh("cp stacks/a/main.tf own; tgstate run own -- terragrunt apply -auto-approve; tgstate run own -- terragrunt plan -detailed-exitcode");
-    assert_eq!(world.sh("find own -name terraform.tfstate -not -path '*/.terraform/*'"), "");
+    assert_eq!(
+        world.sh("find own -name terraform.tfstate -not -path '*/.terraform/*'"),
+        ""
+    );
 }

@@ -6,9 +6,16 @@ use crate::support::*;
 fn init_sets_a_repository_up_and_overwrites_nothing() {
     let world = World::new(&["a"], &[]);
     world.sh("rm -r .sops.yaml ~/.config; printf 'own-rule' > .gitignore");
-    world.refuses(0, "tgstate init --dry-run; test ! -e ~/.config", &["created"]);
+    world.refuses(
+        0,
+        "tgstate init --dry-run; test ! -e ~/.config",
+        &["created"],
+    );
     world.sh("tgstate init");
-    assert_eq!(world.sh("stat -c %a ~/.config/sops/age/keys.txt; head -1 .gitignore"), "600\nown-rule");
+    assert_eq!(
+        world.sh("stat -c %a ~/.config/sops/age/keys.txt; head -1 .gitignore"),
+        "600\nown-rule"
+    );
     world.refuses(0, "tgstate init", &["kept"]);
     for name in [
         "terraform.tfstate",
@@ -25,9 +32,14 @@ fn init_sets_a_repository_up_and_overwrites_nothing() {
     world.put("a", 2, "aBc");
     world.sh("tgstate encrypt");
     let changed = world.sh("git diff -U0 | grep -o '^[-+][st][a-z_.]*' | xargs");
-    assert_eq!(changed, "-serial +serial -terraform_data.b +terraform_data.b +terraform_data.c");
+    assert_eq!(
+        changed,
+        "-serial +serial -terraform_data.b +terraform_data.b +terraform_data.c"
+    );
     assert!(!world.sh("git log -p").contains("MARKER"));
-    world.keyless().expect(0, "git log -p", &["unreadable state"]);
+    world
+        .keyless()
+        .expect(0, "git log -p", &["unreadable state"]);
 }
 
 #[test]
@@ -44,7 +56,11 @@ fn the_staged_check_goes_by_content() {
         ("x.tfstate.enc", "{\n<<<<<<< HEAD\n", "conflict"),
     ] {
         world.write(name, content);
-        world.expect(3, &format!("git add {name}; rm {name}; tgstate verify --staged"), &[name, word]);
+        world.expect(
+            3,
+            &format!("git add {name}; rm {name}; tgstate verify --staged"),
+            &[name, word],
+        );
         world.sh("git reset -q");
     }
 }
@@ -53,7 +69,12 @@ fn the_staged_check_goes_by_content() {
 fn l15_l20_only_changed_state_is_committed_and_status_follows_it() {
     let world = World::new(&["a"], &[]);
     world.sh("git init -q --bare ../origin; git remote add origin ../origin; git push -qu origin main; echo x >other; git add other");
-    let outcome = || world.json("status")["stacks"][0]["outcome"].as_str().unwrap().to_owned();
+    let outcome = || {
+        world.json("status")["stacks"][0]["outcome"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
     world.put("a", 1, "a");
     assert_eq!(outcome(), "unencrypted");
     world.sh("tgstate encrypt");
@@ -61,20 +82,40 @@ fn l15_l20_only_changed_state_is_committed_and_status_follows_it() {
     world.sh("tgstate encrypt --commit --remove");
     assert_eq!(
         world.sh("git show --format=%s --name-only | xargs"),
-        format!("state(a): update encrypted state .tgstate.ledger.yaml {}", enc("a"))
+        format!(
+            "state(a): update encrypted state .tgstate.ledger.yaml {}",
+            enc("a")
+        )
     );
-    assert_eq!((outcome().as_str(), world.sh("git status --porcelain").as_str()), ("unpushed", "A  other"));
+    assert_eq!(
+        (
+            outcome().as_str(),
+            world.sh("git status --porcelain").as_str()
+        ),
+        ("unpushed", "A  other")
+    );
     world.sh("git push -q");
-    world.refuses(0, "tgstate run --commit -- true; tgstate encrypt --commit", &[]);
+    world.refuses(
+        0,
+        "tgstate run --commit -- true; tgstate encrypt --commit",
+        &[],
+    );
     assert_eq!(outcome(), "ok");
 }
 
 #[test]
 fn the_shims_keep_pipelines_running() {
     let world = World::new(&["a"], &[]).without("TG_NON_INTERACTIVE");
-    world.expect(2, "cd stacks/a; $PROJECT/scripts/tg plan -detailed-exitcode", &[]);
+    world.expect(
+        2,
+        "cd stacks/a; $PROJECT/scripts/tg plan -detailed-exitcode",
+        &[],
+    );
     world.sh("cd stacks/a; $PROJECT/scripts/tg apply --non-interactive; $PROJECT/scripts/tg plan -detailed-exitcode");
-    assert_eq!(world.sh("git log -1 --format=%s"), "state(a): update encrypted state");
+    assert_eq!(
+        world.sh("git log -1 --format=%s"),
+        "state(a): update encrypted state"
+    );
     world.sh("$PROJECT/scripts/state-sync decrypt a; sed -i 's/\"serial\":[0-9]*/\"serial\":9/' state/stacks/a/*.tfstate; $PROJECT/scripts/state-sync commit a");
     assert_eq!(world.history("a", "git")[0], 9);
 }
@@ -83,15 +124,24 @@ fn the_shims_keep_pipelines_running() {
 fn the_command_line_has_manners() {
     let world = World::new(&["a"], &[]);
     world.expect(1, "tgstate encrypt --force", &["unexpected argument"]);
-    world.expect(0, "tgstate --help", &["Daily use:", "Recovery:", "Examples:"]);
+    world.expect(
+        0,
+        "tgstate --help",
+        &["Daily use:", "Recovery:", "Examples:"],
+    );
     world.expect(0, "tgstate man", &[".TH tgstate", "TGSTATE MIGRATE"]);
     world.sh("source <(tgstate completions bash); complete -p tgstate");
     world.put("a", 1, "a");
     let quiet = world.run("tgstate -q encrypt; (sleep 0.1; tgstate list) | true");
     assert_eq!((quiet.code, quiet.out + &quiet.err), (0, String::new()));
     world.expect(0, "tgstate -v encrypt", &["debug:"]);
-    let coloured =
-        |world: &World| world.with("TERM", "xterm").on_terminal("tgstate verify", "ok", "").1.contains('\u{1b}');
+    let coloured = |world: &World| {
+        world
+            .with("TERM", "xterm")
+            .on_terminal("tgstate verify", "ok", "")
+            .1
+            .contains('\u{1b}')
+    };
     assert!(coloured(&world) && !coloured(&world.with("NO_COLOR", "1")));
 }
 
@@ -100,7 +150,10 @@ fn work_trees_share_kept_copies_and_no_git_is_needed() {
     let world = World::new(&["a"], &[]);
     world.put("a", 1, "a");
     world.sh("tgstate encrypt --commit; git worktree add -q ../tree; cd ../tree; tgstate decrypt");
-    world.write("../tree/state/stacks/a/terraform.tfstate", state("L", 2, "ab"));
+    world.write(
+        "../tree/state/stacks/a/terraform.tfstate",
+        state("L", 2, "ab"),
+    );
     world.sh("tgstate -C ../tree decrypt a --accept behind; git worktree remove --force ../tree");
     assert_eq!(world.history("a", "kept"), [2]);
 

@@ -11,23 +11,41 @@ use crate::threads::lock;
 
 impl Run<'_> {
     /// `code` is `None` if the command never started.
-    pub(super) fn finish(&self, stack: &Stack, code: Option<u8>, locks: &Locks<'_>) -> Result<Vec<Entry>> {
+    pub(super) fn finish(
+        &self,
+        stack: &Stack,
+        code: Option<u8>,
+        locks: &Locks<'_>,
+    ) -> Result<Vec<Entry>> {
         let ran = code.is_some();
         let (job, dependency) = (&self.job, self.is_dependency(stack));
-        let before = |slot: &Slot<'_>| lock(&self.before).get(&(stack.path.clone(), slot.workspace.clone())).cloned();
+        let before = |slot: &Slot<'_>| {
+            lock(&self.before)
+                .get(&(stack.path.clone(), slot.workspace.clone()))
+                .cloned()
+        };
         if stack.tier() == Some(1) {
             if dependency || !ran {
                 return Ok(Vec::new());
             }
             // The command has its own word on a database that is down; a state in a file is what must not go unsaid.
-            let workspaces =
-                job.repo.workspaces(stack, None, true).or_else(|_| job.repo.workspaces(stack, None, false))?;
+            let workspaces = job
+                .repo
+                .workspaces(stack, None, true)
+                .or_else(|_| job.repo.workspaces(stack, None, false))?;
             return Ok(job.each_of(stack, &workspaces, |slot, entry| {
-                finish_row(slot, entry, before(slot).unwrap_or_default(), code == Some(1))
+                finish_row(
+                    slot,
+                    entry,
+                    before(slot).unwrap_or_default(),
+                    code == Some(1),
+                )
             }));
         }
         let _reading = if dependency {
-            let Some(guard) = locks.reclaim(stack) else { return Ok(Vec::new()) };
+            let Some(guard) = locks.reclaim(stack) else {
+                return Ok(Vec::new());
+            };
             Some(guard)
         } else {
             None
@@ -50,17 +68,32 @@ impl Run<'_> {
 }
 
 /// With `locks`, leaves word of the state in Vault's lock, even if it cannot be encrypted.
-fn finish_file(slot: &Slot<'_>, entry: &mut Entry, before: &Before, locks: Option<&Locks<'_>>) -> Result<()> {
+fn finish_file(
+    slot: &Slot<'_>,
+    entry: &mut Entry,
+    before: &Before,
+    locks: Option<&Locks<'_>>,
+) -> Result<()> {
     let path = slot.plaintext_path();
-    let found = Door::open(slot).and_then(|mut door| door.protect(&path).and_then(|()| door.read(&slot.plain())));
+    let found = Door::open(slot)
+        .and_then(|mut door| door.protect(&path).and_then(|()| door.read(&slot.plain())));
     let kept = |error: Error| {
         let again = format!("mend that, then run {}", slot.command("encrypt", ""));
-        error.within(format_args!("the state is not encrypted, and stays in {}", slot.repo.show(&path))).or_hint(again)
+        error
+            .within(format_args!(
+                "the state is not encrypted, and stays in {}",
+                slot.repo.show(&path)
+            ))
+            .or_hint(again)
     };
     let state = match found.map_err(kept)? {
         Found::State(state) => state,
-        Found::Empty(_) if before.state.is_some() => return Err(kept(error!("the command left it empty").corrupt())),
-        Found::Nothing if before.state.is_some() && !slot.sealed().file().is_some_and(fs::present) => {
+        Found::Empty(_) if before.state.is_some() => {
+            return Err(kept(error!("the command left it empty").corrupt()));
+        }
+        Found::Nothing
+            if before.state.is_some() && !slot.sealed().file().is_some_and(fs::present) =>
+        {
             locks.iter().for_each(|locks| locks.set_mark(slot, None));
             Door::open(slot)?.keep_deleted()?;
             warning!(
@@ -72,17 +105,42 @@ fn finish_file(slot: &Slot<'_>, entry: &mut Entry, before: &Before, locks: Optio
         }
         Found::Empty(_) | Found::Nothing => return Ok(()),
     };
-    if !state.is_placeholder() && before.state.as_ref().is_none_or(|floor| floor.objection(&state.floor()).is_none()) {
-        locks.iter().for_each(|locks| locks.set_mark(slot, Some(state.floor())));
+    if !state.is_placeholder()
+        && before
+            .state
+            .as_ref()
+            .is_none_or(|floor| floor.objection(&state.floor()).is_none())
+    {
+        locks
+            .iter()
+            .for_each(|locks| locks.set_mark(slot, Some(state.floor())));
     }
     // A run that changed nothing changes no tracked file.
-    let recording =
-        if before.state == Some(state.floor()) && !before.had_plaintext { Recording::Leave } else { Recording::Enter };
+    let recording = if before.state == Some(state.floor()) && !before.had_plaintext {
+        Recording::Leave
+    } else {
+        Recording::Enter
+    };
     drop(state);
-    let intent = Intent { recording, from_plaintext: true, ..Intent::default() };
-    let result = encrypt::encrypt_slot(slot, entry, intent, (!before.had_plaintext).then_some(&before.backups));
+    let intent = Intent {
+        recording,
+        from_plaintext: true,
+        ..Intent::default()
+    };
+    let result = encrypt::encrypt_slot(
+        slot,
+        entry,
+        intent,
+        (!before.had_plaintext).then_some(&before.backups),
+    );
     entry.detail = None;
-    result.map_err(|error| if entry.outcome == "encrypted" { error } else { kept(error) })
+    result.map_err(|error| {
+        if entry.outcome == "encrypted" {
+            error
+        } else {
+            kept(error)
+        }
+    })
 }
 
 fn finish_row(slot: &Slot<'_>, entry: &mut Entry, before: Before, failed: bool) -> Result<()> {
@@ -92,16 +150,20 @@ fn finish_row(slot: &Slot<'_>, entry: &mut Entry, before: Before, failed: bool) 
         && before.holder.is_some()
         && let Some(holder) = holder(slot).filter(|holder| Some(holder.pid) == before.holder)
     {
-        return Err(
-            Error::locked("the row", holder).hint(format!("if that run is dead, run {}", slot.command("unlock", "")))
-        );
+        return Err(Error::locked("the row", holder).hint(format!(
+            "if that run is dead, run {}",
+            slot.command("unlock", "")
+        )));
     }
     if slot.entry()?.is_some() {
         return Ok(());
     }
-    let found =
-        slot.read(&slot.home()).map_err(|error| error.within("the state could not be entered in the ledger"))?;
-    if let Some(state) = found.current().filter(|state| !state.is_placeholder() && before.state != Some(state.floor()))
+    let found = slot
+        .read(&slot.home())
+        .map_err(|error| error.within("the state could not be entered in the ledger"))?;
+    if let Some(state) = found
+        .current()
+        .filter(|state| !state.is_placeholder() && before.state != Some(state.floor()))
     {
         slot.enter(state)?;
         entry.describe(state);
@@ -114,7 +176,9 @@ fn finish_row(slot: &Slot<'_>, entry: &mut Entry, before: Before, failed: bool) 
 }
 
 fn check_errored(slot: &Slot<'_>) -> Result<()> {
-    let Some(file) = slot.errored()?.pop() else { return Ok(()) };
+    let Some(file) = slot.errored()?.pop() else {
+        return Ok(());
+    };
     fs::restrict(&file)?;
     slot.repo.hide(&file)?;
     Err(slot.errored_refusal(&file))

@@ -37,7 +37,9 @@ impl Witness {
     }
 
     fn saw(&mut self, signal: i32) -> bool {
-        let Some(shell) = &mut self.0 else { return matches!(signal, SIGINT | SIGQUIT) };
+        let Some(shell) = &mut self.0 else {
+            return matches!(signal, SIGINT | SIGQUIT);
+        };
         let died = (0..20).any(|_| {
             std::thread::sleep(Duration::from_millis(5));
             !matches!(shell.try_wait(), Ok(None))
@@ -73,14 +75,23 @@ impl Signals {
         if SIGNAL.load(Ordering::Relaxed) != 0 {
             return Err(error!("interrupted before the command started"));
         }
-        let mut child = command.spawn().context(format_args!("cannot run {}", command.get_program().display()))?;
+        let mut child = command.spawn().context(format_args!(
+            "cannot run {}",
+            command.get_program().display()
+        ))?;
         loop {
             if let Some(status) = child.try_wait().context("cannot wait for the command")? {
-                return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8);
+                return Ok(status
+                    .code()
+                    .or(status.signal().map(|signal| 128 + signal))
+                    .unwrap_or(1) as u8);
             }
             for signal in self.0.wait().filter(|signal| *signal != SIGCHLD) {
                 if !witness.saw(signal) {
-                    let _ = kill(Pid::from_raw(child.id().cast_signed()), Signal::try_from(signal).ok());
+                    let _ = kill(
+                        Pid::from_raw(child.id().cast_signed()),
+                        Signal::try_from(signal).ok(),
+                    );
                 }
             }
         }

@@ -25,16 +25,30 @@ pub(super) struct Locks<'a> {
 }
 
 pub fn check_lock_paths(repo: &Repo) -> Result<()> {
-    let Some(pattern) = repo.config.vault.lock.as_ref().filter(|pattern| !pattern.is_unique()) else { return Ok(()) };
+    let Some(pattern) = repo
+        .config
+        .vault
+        .lock
+        .as_ref()
+        .filter(|pattern| !pattern.is_unique())
+    else {
+        return Ok(());
+    };
     let mut users: HashMap<String, Vec<String>> = HashMap::new();
-    repo.finder.paths()?.into_iter().for_each(|path| users.entry(pattern.fill(&path)).or_default().push(path));
+    repo.finder
+        .paths()?
+        .into_iter()
+        .for_each(|path| users.entry(pattern.fill(&path)).or_default().push(path));
     for (path, mut stacks) in users.into_iter().filter(|(_, stacks)| stacks.len() > 1) {
         stacks.retain(|stack| {
-            repo.finder.at(&repo.root.join(stack)).is_ok_and(|stack| stack.is_some_and(|stack| stack.tier() == Some(0)))
+            repo.finder
+                .at(&repo.root.join(stack))
+                .is_ok_and(|stack| stack.is_some_and(|stack| stack.tier() == Some(0)))
         });
         if stacks.len() > 1 {
             return Err(
-                error!("{} would share the lock {path}", stacks.join(" and ")).hint("use {path} in `vault.lock`")
+                error!("{} would share the lock {path}", stacks.join(" and "))
+                    .hint("use {path} in `vault.lock`"),
             );
         }
     }
@@ -50,7 +64,10 @@ impl<'a> Locks<'a> {
             _shared: Vec::new(),
             remote: Mutex::default(),
         };
-        let local: Vec<_> = stacks.iter().filter(|stack| stack.tier() == Some(0) && !repo.options.dry_run).collect();
+        let local: Vec<_> = stacks
+            .iter()
+            .filter(|stack| stack.tier() == Some(0) && !repo.options.dry_run)
+            .collect();
         if !local.is_empty() {
             check_lock_paths(repo)?;
         }
@@ -63,9 +80,14 @@ impl<'a> Locks<'a> {
                     return Ok(());
                 }
                 // A run inside another run's command works under that one's locks.
-                let nested = crate::env::var(LockFile::PARENTS).is_some() && repo.lock_holder(&stack.dir).is_some();
+                let nested = crate::env::var(LockFile::PARENTS).is_some()
+                    && repo.lock_holder(&stack.dir).is_some();
                 locks._in_scope.extend(guard);
-                if nested { Ok(()) } else { locks.take_remote(stack) }
+                if nested {
+                    Ok(())
+                } else {
+                    locks.take_remote(stack)
+                }
             };
             if let Err(error) = take() {
                 let _ = locks.release();
@@ -77,21 +99,40 @@ impl<'a> Locks<'a> {
 
     fn take_remote(&self, stack: &Stack) -> Result<()> {
         let repo = self.repo;
-        let Some(pattern) = repo.config.vault.lock.as_ref().filter(|_| !repo.options.without_vault) else {
+        let Some(pattern) = repo
+            .config
+            .vault
+            .lock
+            .as_ref()
+            .filter(|_| !repo.options.without_vault)
+        else {
             return Ok(());
         };
         let acquire = || {
-            repo.vault.read_lock(&pattern.fill(&stack.path)).and_then(|mut remote| remote.acquire().map(|()| remote))
+            repo.vault
+                .read_lock(&pattern.fill(&stack.path))
+                .and_then(|mut remote| remote.acquire().map(|()| remote))
         };
         match repo.patience.wait(acquire) {
             Ok(remote) => drop(lock(&self.remote).insert(stack.path.clone(), remote)),
-            Err(error) if error.kind == Kind::Unavailable => warning!("going on under the local lock alone: {error}"),
+            Err(error) if error.kind == Kind::Unavailable => {
+                warning!("going on under the local lock alone: {error}")
+            }
             Err(error) if error.kind == Kind::Locked => {
-                return Err(error.hint(format!("if that run is dead, run `tgstate unlock {}`", stack.argument())));
+                return Err(error.hint(format!(
+                    "if that run is dead, run `tgstate unlock {}`",
+                    stack.argument()
+                )));
             }
             Err(error) => {
-                let hint = error.hint.iter().map(|hint| format!("{hint}; ")).collect::<String>();
-                return Err(error.hint(format!("{hint}while Vault itself is being rebuilt, use --local-lock")));
+                let hint = error
+                    .hint
+                    .iter()
+                    .map(|hint| format!("{hint}; "))
+                    .collect::<String>();
+                return Err(error.hint(format!(
+                    "{hint}while Vault itself is being rebuilt, use --local-lock"
+                )));
             }
         }
         Ok(())
@@ -103,21 +144,34 @@ impl<'a> Locks<'a> {
 
     /// Locks a dependency again to remove its plaintext, unless another run is using it.
     pub fn reclaim(&self, stack: &Stack) -> Option<LockGuard<'a>> {
-        let guard = self.repo.try_lock(&stack.dir).ok().flatten().filter(|_| !self.repo.is_shared(stack));
+        let guard = self
+            .repo
+            .try_lock(&stack.dir)
+            .ok()
+            .flatten()
+            .filter(|_| !self.repo.is_shared(stack));
         if guard.is_none() {
-            note!("{}: another run is using the plaintext, so it stays", stack.path);
+            note!(
+                "{}: another run is using the plaintext, so it stays",
+                stack.path
+            );
         }
         guard
     }
 
     pub fn marks(&self, stack: &Stack) -> Marks {
-        lock(&self.remote).get(&stack.path).map(|remote| remote.marks.clone()).unwrap_or_default()
+        lock(&self.remote)
+            .get(&stack.path)
+            .map(|remote| remote.marks.clone())
+            .unwrap_or_default()
     }
 
     pub fn set_mark(&self, slot: &Slot<'_>, state: Option<Floor>) {
         if let Some(remote) = lock(&self.remote).get_mut(&slot.stack.path) {
             remote.marks.remove(&slot.workspace);
-            remote.marks.extend(state.map(|state| (slot.workspace.clone(), state)));
+            remote
+                .marks
+                .extend(state.map(|state| (slot.workspace.clone(), state)));
         }
     }
 
@@ -135,7 +189,12 @@ impl<'a> Locks<'a> {
                             Ok(None)
                         }
                     },
-                    &|| vault.lease().map(|(lease, _)| vault.renew_lease(&lease)).transpose(),
+                    &|| {
+                        vault
+                            .lease()
+                            .map(|(lease, _)| vault.renew_lease(&lease))
+                            .transpose()
+                    },
                     &|| {
                         lock(&self.remote)
                             .values_mut()
@@ -146,8 +205,11 @@ impl<'a> Locks<'a> {
                 // A short command is over before the first of these.
                 let soon = Instant::now() + Duration::from_millis(400);
                 let mut due = [Some(soon), Some(soon), Some(soon + Lock::RENEW_EVERY)];
-                while let Some((time, index)) =
-                    due.iter().zip(0..).filter_map(|(time, index)| Some(((*time)?, index))).min()
+                while let Some((time, index)) = due
+                    .iter()
+                    .zip(0..)
+                    .filter_map(|(time, index)| Some(((*time)?, index)))
+                    .min()
                 {
                     if done.recv_timeout(time.saturating_duration_since(Instant::now()))
                         != Err(RecvTimeoutError::Timeout)
@@ -158,7 +220,8 @@ impl<'a> Locks<'a> {
                         warning!("cannot renew with Vault: {error}");
                         (error.kind == Kind::Unavailable).then_some(Duration::from_secs(30))
                     });
-                    due[index] = left.map(|left| Instant::now() + (left / 3).max(Duration::from_millis(200)));
+                    due[index] = left
+                        .map(|left| Instant::now() + (left / 3).max(Duration::from_millis(200)));
                 }
             });
             let result = work();

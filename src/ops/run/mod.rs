@@ -26,8 +26,19 @@ use crate::store::{self, Place, Repo, Slot};
 use crate::threads::lock;
 
 /// The commands of the engines that take a state lock, as `TF_CLI_ARGS_*` names them.
-const LOCKING: [&str; 11] =
-    ["init", "plan", "apply", "destroy", "import", "refresh", "taint", "untaint", "state_mv", "state_rm", "state_push"];
+const LOCKING: [&str; 11] = [
+    "init",
+    "plan",
+    "apply",
+    "destroy",
+    "import",
+    "refresh",
+    "taint",
+    "untaint",
+    "state_mv",
+    "state_rm",
+    "state_push",
+];
 
 /// What a workspace looked like before the command.
 #[derive(Clone, Default)]
@@ -57,12 +68,19 @@ pub fn run(
     workspace: Option<String>,
     commit: bool,
 ) -> Result<(Report, u8)> {
-    let (program, args) = command.split_first().ok_or_else(|| error!("there is no command after `--`"))?;
+    let (program, args) = command
+        .split_first()
+        .ok_or_else(|| error!("there is no command after `--`"))?;
     let scope = scope::find(repo, patterns, command)?;
     let run = Run {
-        job: Job { commit, ..Job::new(repo, scope.stacks) },
+        job: Job {
+            commit,
+            ..Job::new(repo, scope.stacks)
+        },
         dependencies: scope.dependencies,
-        selected: workspace.clone().or(env::var("TF_WORKSPACE").map(String::from)),
+        selected: workspace
+            .clone()
+            .or(env::var("TF_WORKSPACE").map(String::from)),
         before: Mutex::default(),
     };
     let mut signals = child::Signals::catch()?;
@@ -71,12 +89,21 @@ pub fn run(
     locks.release_dependencies();
 
     let mut child = Command::new(program);
-    child.args(args).current_dir(&scope.dir).env("PWD", &scope.dir);
+    child
+        .args(args)
+        .current_dir(&scope.dir)
+        .env("PWD", &scope.dir);
     // Every workspace is prepared all the same, since the command may select another.
     child.envs(workspace.map(|name| ("TF_WORKSPACE", name)));
-    let ready = if prepared.exit_code() == 0 { run.environment(&mut child).map(|()| true) } else { Ok(false) };
+    let ready = if prepared.exit_code() == 0 {
+        run.environment(&mut child).map(|()| true)
+    } else {
+        Ok(false)
+    };
     let ran = ready.and_then(|ready| {
-        (ready && !repo.options.dry_run).then(|| locks.renewing(|| signals.supervise(&mut child))).transpose()
+        (ready && !repo.options.dry_run)
+            .then(|| locks.renewing(|| signals.supervise(&mut child)))
+            .transpose()
     });
     let code = ran.unwrap_or_else(|error| {
         prepared.errors.push(error);
@@ -94,11 +121,22 @@ pub fn run(
         let code = prepared.exit_code();
         return Ok((prepared, code));
     };
-    let changed = finished.stacks.iter().any(|entry| matches!(entry.outcome, "encrypted" | "recorded"));
-    let mut finished = if changed { run.job.committing(finished, UPDATE) } else { finished };
+    let changed = finished
+        .stacks
+        .iter()
+        .any(|entry| matches!(entry.outcome, "encrypted" | "recorded"));
+    let mut finished = if changed {
+        run.job.committing(finished, UPDATE)
+    } else {
+        finished
+    };
     finished.errors.extend(locks.release().err());
     // 2 reads as drift, which must not hide a state that is not stored.
-    let code = if matches!(code, 0 | 2) && finished.exit_code() != 0 { finished.exit_code() } else { code };
+    let code = if matches!(code, 0 | 2) && finished.exit_code() != 0 {
+        finished.exit_code()
+    } else {
+        code
+    };
     Ok((finished, code))
 }
 
@@ -109,16 +147,29 @@ impl Run<'_> {
 
     fn environment(&self, child: &mut Command) -> Result<()> {
         let repo = self.job.repo;
-        let prepared = |stack: &&Stack| lock(&self.before).keys().any(|(path, _)| *path == stack.path);
-        let database = repo.database_variables(&self.job.stacks.iter().filter(prepared).collect::<Vec<_>>())?;
+        let prepared = |stack: &&Stack| {
+            lock(&self.before)
+                .keys()
+                .any(|(path, _)| *path == stack.path)
+        };
+        let database =
+            repo.database_variables(&self.job.stacks.iter().filter(prepared).collect::<Vec<_>>())?;
         // A checkout remembers the connection string, with whatever password it had then.
         let conn_str = database.first().map(|(_, text)| text.expose());
         for stack in &self.job.stacks {
-            if lock(&self.before).iter().any(|((path, _), before)| *path == stack.path && before.state.is_some()) {
+            if lock(&self.before)
+                .iter()
+                .any(|((path, _), before)| *path == stack.path && before.state.is_some())
+            {
                 repo.refresh_cache(stack, store::own_conn_str(stack).or(conn_str))?;
             }
         }
-        child.envs([repo.vault_variables(), database].concat().iter().map(|(name, value)| (name, value.expose())));
+        child.envs(
+            [repo.vault_variables(), database]
+                .concat()
+                .iter()
+                .map(|(name, value)| (name, value.expose())),
+        );
         let is_set = |name: &str| env::var(name).is_some_and(|args| args.contains("-lock-timeout"));
         for name in LOCKING
             .map(|verb| format!("TF_CLI_ARGS_{verb}"))
@@ -126,11 +177,22 @@ impl Run<'_> {
             .filter(|name| !is_set(name) && !is_set("TF_CLI_ARGS"))
         {
             let timeout = go_duration(repo.patience.timeout);
-            child.env(name, format!("-lock-timeout={timeout} {}", env::var(name).unwrap_or_default()).trim_end());
+            child.env(
+                name,
+                format!(
+                    "-lock-timeout={timeout} {}",
+                    env::var(name).unwrap_or_default()
+                )
+                .trim_end(),
+            );
         }
         child.env(
             LockFile::PARENTS,
-            format!("{} {}", std::process::id(), env::var(LockFile::PARENTS).unwrap_or_default()),
+            format!(
+                "{} {}",
+                std::process::id(),
+                env::var(LockFile::PARENTS).unwrap_or_default()
+            ),
         );
         // An idle session would outlive a rotated password, and count against the role's limit.
         self.job
@@ -144,8 +206,15 @@ impl Run<'_> {
 }
 
 fn holder(slot: &Slot<'_>) -> Option<crate::pg::Holder> {
-    let Place::Row(table) = slot.home() else { return None };
-    slot.server().ok()?.holders(&table, &slot.workspace).ok()?.into_iter().find(|holder| !holder.is_database_wide())
+    let Place::Row(table) = slot.home() else {
+        return None;
+    };
+    slot.server()
+        .ok()?
+        .holders(&table, &slot.workspace)
+        .ok()?
+        .into_iter()
+        .find(|holder| !holder.is_database_wide())
 }
 
 fn go_duration(duration: std::time::Duration) -> String {

@@ -19,18 +19,29 @@ pub(super) struct Scope {
 }
 
 pub(super) fn find(repo: &Repo, patterns: &[String], command: &[OsString]) -> Result<Scope> {
-    let words: Vec<&str> = command.iter().map(|word| word.to_str().unwrap_or_default()).collect();
+    let words: Vec<&str> = command
+        .iter()
+        .map(|word| word.to_str().unwrap_or_default())
+        .collect();
     let program = fs::name(Path::new(words.first().unwrap_or(&"")));
     let is_engine = ["terragrunt", "tofu", "terraform"].contains(&program);
-    let variable = |names: [&str; 2]| names.into_iter().find_map(env::var).filter(|_| program == "terragrunt");
+    let variable = |names: [&str; 2]| {
+        names
+            .into_iter()
+            .find_map(env::var)
+            .filter(|_| program == "terragrunt")
+    };
     let flagged = flagged_dir(&words).or(variable(["TG_WORKING_DIR", "TERRAGRUNT_WORKING_DIR"]));
-    let all = words
-        .iter()
-        .any(|word| matches!(*word, "--all" | "-all" | "--all=true" | "run-all") || is_engine && *word == "-a")
-        || variable(["TG_ALL", "TG_ALL"]).is_some_and(env::is_true);
+    let all = words.iter().any(|word| {
+        matches!(*word, "--all" | "-all" | "--all=true" | "run-all") || is_engine && *word == "-a"
+    }) || variable(["TG_ALL", "TG_ALL"]).is_some_and(env::is_true);
     let target = flagged.map_or_else(|| repo.cwd.clone(), |dir| fs::resolve(&repo.cwd.join(dir)));
 
-    let mut stacks = if patterns.is_empty() { Vec::new() } else { repo.finder.select(&repo.cwd, patterns)? };
+    let mut stacks = if patterns.is_empty() {
+        Vec::new()
+    } else {
+        repo.finder.select(&repo.cwd, patterns)?
+    };
     let mut dir = repo.cwd.clone();
     match (&stacks[..], is_engine) {
         // An engine would find nothing to run outside a stack, so it starts in the one that was named.
@@ -42,7 +53,11 @@ pub(super) fn find(repo: &Repo, patterns: &[String], command: &[OsString]) -> Re
         _ => {}
     }
     // These reach stacks that no folder or dependency leads to.
-    if words.contains(&"--graph") || words.iter().any(|word| word.starts_with("--filter") && program == "terragrunt") {
+    if words.contains(&"--graph")
+        || words
+            .iter()
+            .any(|word| word.starts_with("--filter") && program == "terragrunt")
+    {
         stacks.extend(repo.finder.below(&repo.root, true)?);
     }
     stacks.sort_by(|a, b| a.path.cmp(&b.path));
@@ -50,15 +65,19 @@ pub(super) fn find(repo: &Repo, patterns: &[String], command: &[OsString]) -> Re
 
     // Terragrunt applies external dependencies too when it is told to.
     let applies_them = words.iter().any(|word| word.contains("include-external"))
-        || variable(["TG_QUEUE_INCLUDE_EXTERNAL", "TERRAGRUNT_INCLUDE_EXTERNAL_DEPENDENCIES"])
-            .is_some_and(env::is_true);
+        || variable([
+            "TG_QUEUE_INCLUDE_EXTERNAL",
+            "TERRAGRUNT_INCLUDE_EXTERNAL_DEPENDENCIES",
+        ])
+        .is_some_and(env::is_true);
     let (mut dependencies, mut next) = (Vec::new(), 0);
     while let Some(stack) = stacks.get(next) {
-        let read = if stack.tier().is_some() || matches!(stack.backend, crate::stack::Backend::Other(_)) {
-            repo.finder.dependencies(stack, applies_them)
-        } else {
-            Ok(Vec::new())
-        };
+        let read =
+            if stack.tier().is_some() || matches!(stack.backend, crate::stack::Backend::Other(_)) {
+                repo.finder.dependencies(stack, applies_them)
+            } else {
+                Ok(Vec::new())
+            };
         for dependency in read.map_err(|error| error.within(&stack.path))? {
             if !stacks.iter().any(|known| known.path == dependency.path) {
                 dependencies.extend((!applies_them).then(|| dependency.path.clone()));
@@ -68,7 +87,11 @@ pub(super) fn find(repo: &Repo, patterns: &[String], command: &[OsString]) -> Re
         next += 1;
     }
     stacks.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(Scope { stacks, dependencies, dir })
+    Ok(Scope {
+        stacks,
+        dependencies,
+        dir,
+    })
 }
 
 fn flagged_dir<'a>(words: &[&'a str]) -> Option<&'a str> {
@@ -76,7 +99,10 @@ fn flagged_dir<'a>(words: &[&'a str]) -> Option<&'a str> {
         let flag = word.strip_prefix('-')?.trim_start_matches('-');
         match flag.split_once('=') {
             Some((name, value)) => DIR_FLAGS.contains(&name).then_some(value),
-            None => words.get(index + 1).copied().filter(|_| DIR_FLAGS.contains(&flag)),
+            None => words
+                .get(index + 1)
+                .copied()
+                .filter(|_| DIR_FLAGS.contains(&flag)),
         }
     })
 }

@@ -12,15 +12,25 @@ use crate::store::{Found, Place, Refresh, Version, backups, refusal};
 use crate::threads;
 
 impl Door<'_> {
-    pub(super) fn write_sealed(&mut self, path: &Path, incoming: &Version, intent: Intent) -> Result<Receipt> {
+    pub(super) fn write_sealed(
+        &mut self,
+        path: &Path,
+        incoming: &Version,
+        intent: Intent,
+    ) -> Result<Receipt> {
         let (slot, place) = (self.slot, Place::Sealed(path.to_owned()));
         if place == slot.sealed() {
             slot.check_reaches_git()?;
         }
-        let found = self
-            .read(&place)
-            .map_err(|error| error.or_hint("nothing was written; restore the file from git, or move it away"))?;
-        let (current, old) = (found.current(), found.current().and_then(|current| current.sealed.as_deref()));
+        let found = self.read(&place).map_err(|error| {
+            error.or_hint("nothing was written; restore the file from git, or move it away")
+        })?;
+        let (current, old) = (
+            found.current(),
+            found
+                .current()
+                .and_then(|current| current.sealed.as_deref()),
+        );
         let verdict = self.admit(incoming, current, intent)?;
         let unchanged = current.filter(|_| verdict == Verdict::Same);
         let leave = |current: &Version| {
@@ -36,37 +46,66 @@ impl Door<'_> {
             return leave(current);
         }
 
-        let mut next = unchanged.filter(|current| incoming.rounded && !current.rounded).unwrap_or(incoming).clone();
+        let mut next = unchanged
+            .filter(|current| incoming.rounded && !current.rounded)
+            .unwrap_or(incoming)
+            .clone();
         match current.filter(|current| current.lineage == next.lineage) {
-            Some(current) if unchanged.is_some() => next.state.descent.inherit(&current.descent.ancestors),
+            Some(current) if unchanged.is_some() => {
+                next.state.descent.inherit(&current.descent.ancestors)
+            }
             Some(current) => next.state.adopt(current),
             None => {}
         }
-        let Some(key) = slot.key_for(old, intent.refresh)? else { return Ok(Receipt::new(verdict, true, next)) };
+        let Some(key) = slot.key_for(old, intent.refresh)? else {
+            return Ok(Receipt::new(verdict, true, next));
+        };
         // With Vault still down, the best key to be had may be the one that the file has.
         if let (Some(current), Some(old), Refresh::Recipients) = (unchanged, old, intent.refresh)
             && old.is_for(&key.recipients())
         {
             return leave(current);
         }
-        let stored = Version { file: Some(path.to_owned()), ..slot.seal_over(&next, current, &key)? };
-        let text = stored.sealed.as_ref().map_or("", |sealed| &sealed.envelope.text);
+        let stored = Version {
+            file: Some(path.to_owned()),
+            ..slot.seal_over(&next, current, &key)?
+        };
+        let text = stored
+            .sealed
+            .as_ref()
+            .map_or("", |sealed| &sealed.envelope.text);
         let record = || {
             keep(slot, current, intent.overrides(verdict))?;
-            if intent.from_plaintext { slot.record_base(&slot.plaintext_path(), &stored) } else { Ok(()) }
+            if intent.from_plaintext {
+                slot.record_base(&slot.plaintext_path(), &stored)
+            } else {
+                Ok(())
+            }
         };
-        let (mut staged, ()) = threads::both(|| Staged::new(path, &[text.as_bytes()], fs::SHARED), record)?;
+        let (mut staged, ()) =
+            threads::both(|| Staged::new(path, &[text.as_bytes()], fs::SHARED), record)?;
         staged.replace()?;
         Ok(Receipt::new(verdict, true, stored))
     }
 
-    pub(super) fn write_plain(&mut self, path: &Path, incoming: &Version, intent: Intent) -> Result<Receipt> {
+    pub(super) fn write_plain(
+        &mut self,
+        path: &Path,
+        incoming: &Version,
+        intent: Intent,
+    ) -> Result<Receipt> {
         let slot = self.slot;
         let found = self.read(&Place::Plain(path.to_owned()));
-        let found = found
-            .map_err(|error| error.or_hint("nothing was written; move the file away if it holds nothing of value"))?;
+        let found = found.map_err(|error| {
+            error.or_hint("nothing was written; move the file away if it holds nothing of value")
+        })?;
         let verdict = self.admit(incoming, found.current(), intent)?;
-        match found.current().is_none().then(|| slot.unheeded_base(incoming)).flatten() {
+        match found
+            .current()
+            .is_none()
+            .then(|| slot.unheeded_base(incoming))
+            .flatten()
+        {
             Some((Verdict::Forked, base)) if intent.accept != Some(Verdict::Forked) => {
                 return Err(refusal(Verdict::Forked, incoming, Some(&base), None));
             }
@@ -79,8 +118,9 @@ impl Door<'_> {
             }
             _ => {}
         }
-        let unchanged =
-            found.current().filter(|current| verdict == Verdict::Same && !incoming.is_more_exact_than(current));
+        let unchanged = found
+            .current()
+            .filter(|current| verdict == Verdict::Same && !incoming.is_more_exact_than(current));
         if !self.dry_run() {
             self.protect(path)?;
             if unchanged.is_some() {
@@ -97,7 +137,11 @@ impl Door<'_> {
                 slot.settle_base(path)?;
             }
         }
-        Ok(Receipt::new(verdict, unchanged.is_none(), unchanged.unwrap_or(incoming).clone()))
+        Ok(Receipt::new(
+            verdict,
+            unchanged.is_none(),
+            unchanged.unwrap_or(incoming).clone(),
+        ))
     }
 
     /// Keeps a plaintext and its backups from git and from other users.
@@ -106,7 +150,11 @@ impl Door<'_> {
             return Ok(());
         }
         self.slot.repo.hide(path)?;
-        backups(path)?.iter().map(|file| file.as_path()).chain([path]).try_for_each(fs::restrict)
+        backups(path)?
+            .iter()
+            .map(|file| file.as_path())
+            .chain([path])
+            .try_for_each(fs::restrict)
     }
 
     /// Keeps the sides of a git conflict, and has the next write to the file take `sides[0]` for what it holds.
@@ -119,7 +167,11 @@ impl Door<'_> {
                 .chain(as_found.current())
                 .try_for_each(|side| self.slot.keep(side, Reason::Overridden))?;
         }
-        self.known.extend(sides.first().map(|side| (place.clone(), Found::State(Version::clone(side).into()))));
+        self.known.extend(
+            sides
+                .first()
+                .map(|side| (place.clone(), Found::State(Version::clone(side).into()))),
+        );
         Ok(())
     }
 }

@@ -69,7 +69,12 @@ pub struct Receipt {
 
 impl Receipt {
     fn new(verdict: Verdict, wrote: bool, stored: Version) -> Self {
-        Self { verdict, wrote, stored, _private: () }
+        Self {
+            verdict,
+            wrote,
+            stored,
+            _private: (),
+        }
     }
 }
 
@@ -80,7 +85,12 @@ impl<'a> Door<'a> {
 
     /// A door for files that are not the stack's own, which a lock on another path covers.
     pub fn with_lock(slot: &'a Slot<'a>, path: &Path) -> Result<Self> {
-        Ok(Self { slot, known: BTreeMap::new(), plaintexts: Vec::new(), _lock: slot.repo.lock(path)? })
+        Ok(Self {
+            slot,
+            known: BTreeMap::new(),
+            plaintexts: Vec::new(),
+            _lock: slot.repo.lock(path)?,
+        })
     }
 
     fn dry_run(&self) -> bool {
@@ -104,46 +114,85 @@ impl<'a> Door<'a> {
     }
 
     fn locked(&mut self, path: &Path) -> Result<&mut LockedState> {
-        let index = self.plaintexts.iter().position(|locked| locked.path == path).unwrap_or(self.plaintexts.len());
+        let index = self
+            .plaintexts
+            .iter()
+            .position(|locked| locked.path == path)
+            .unwrap_or(self.plaintexts.len());
         if index == self.plaintexts.len() {
-            self.plaintexts.push(self.slot.repo.patience.wait(|| LockedState::take(path))?);
+            self.plaintexts
+                .push(self.slot.repo.patience.wait(|| LockedState::take(path))?);
         }
         Ok(&mut self.plaintexts[index])
     }
 
     /// Judges, and fails unless the write may go on.
-    pub fn admit(&self, incoming: &Version, current: Option<&Version>, intent: Intent) -> Result<Verdict> {
+    pub fn admit(
+        &self,
+        incoming: &Version,
+        current: Option<&Version>,
+        intent: Intent,
+    ) -> Result<Verdict> {
         let vacant = current.is_none_or(|current| current.is_placeholder());
         let raises = intent.recording == Recording::Raise && intent.accept.is_none();
-        let floor = if vacant || raises { self.slot.floor()? } else { None };
+        let floor = if vacant || raises {
+            self.slot.floor()?
+        } else {
+            None
+        };
         let verdict = self.slot.judge(incoming, current, floor.as_ref());
-        debug!("{}: {} (serial {}): {}", self.slot.stack.path, incoming.label, incoming.serial, verdict.name());
+        debug!(
+            "{}: {} (serial {}): {}",
+            self.slot.stack.path,
+            incoming.label,
+            incoming.serial,
+            verdict.name()
+        );
         if verdict.refuses() && intent.accept != Some(verdict) {
             return Err(refusal(verdict, incoming, current, floor.as_ref()));
         }
         // An advance that still falls short of the ledger would be a success that `verify` fails.
-        let short = floor.as_ref().filter(|_| raises).and_then(|floor| floor.objection(&incoming.floor()));
-        short.map_or(Ok(verdict), |verdict| Err(refusal(verdict, incoming, None, floor.as_ref())))
+        let short = floor
+            .as_ref()
+            .filter(|_| raises)
+            .and_then(|floor| floor.objection(&incoming.floor()));
+        short.map_or(Ok(verdict), |verdict| {
+            Err(refusal(verdict, incoming, None, floor.as_ref()))
+        })
     }
 
     pub fn write(&mut self, place: &Place, incoming: &Version, intent: Intent) -> Result<Receipt> {
         // A ledger that cannot be read must stop the write, not follow it.
-        let floor = if intent.recording == Recording::Leave { None } else { self.slot.floor()? };
+        let floor = if intent.recording == Recording::Leave {
+            None
+        } else {
+            self.slot.floor()?
+        };
         let receipt = match place {
             Place::Row(table) => self.write_row(table, incoming, intent)?,
             Place::Sealed(path) => self.write_sealed(path, incoming, intent)?,
             Place::Plain(path) => self.write_plain(path, incoming, intent)?,
         };
         if place.file().is_some() {
-            self.known.insert(place.clone(), Found::State(receipt.stored.clone().into()));
+            self.known
+                .insert(place.clone(), Found::State(receipt.stored.clone().into()));
         }
         let stored = &receipt.stored;
-        match (floor.as_ref().and_then(|floor| floor.objection(&stored.floor())), intent.recording) {
+        match (
+            floor
+                .as_ref()
+                .and_then(|floor| floor.objection(&stored.floor())),
+            intent.recording,
+        ) {
             (Some(verdict), _) if intent.accept == Some(verdict) || receipt.verdict.refuses() => {
                 self.slot.record(stored)?
             }
             (Some(verdict), _) => {
-                warning!("{}: {}", self.slot.stack.path, refusal(verdict, stored, None, floor.as_ref()))
+                warning!(
+                    "{}: {}",
+                    self.slot.stack.path,
+                    refusal(verdict, stored, None, floor.as_ref())
+                )
             }
             (None, Recording::Raise) => self.slot.record(stored)?,
             (None, Recording::Enter) => self.slot.enter(stored)?,
@@ -158,22 +207,41 @@ impl<'a> Door<'a> {
         if stored.is_none() && self.slot.stack.tier() == Some(0) {
             stored = self.read(&self.slot.plain())?.current().cloned();
         }
-        Ok(stored.filter(|stored| !stored.is_placeholder()).map(|stored| Receipt::new(Verdict::Same, false, stored)))
+        Ok(stored
+            .filter(|stored| !stored.is_placeholder())
+            .map(|stored| Receipt::new(Verdict::Same, false, stored)))
     }
 
     /// Writes a state to where the slot's HCL has it. In Tier 0 the plaintext follows, if there is one or is to be.
-    pub fn put(&mut self, incoming: &Version, intent: Intent, with_plaintext: bool) -> Result<Receipt> {
+    pub fn put(
+        &mut self,
+        incoming: &Version,
+        intent: Intent,
+        with_plaintext: bool,
+    ) -> Result<Receipt> {
         let (home, plain) = (self.slot.home(), self.slot.plain());
         let mut incoming = incoming.clone();
-        let working = if self.slot.stack.tier() == Some(0) { self.read(&plain)? } else { Found::Nothing };
+        let working = if self.slot.stack.tier() == Some(0) {
+            self.read(&plain)?
+        } else {
+            Found::Nothing
+        };
         if let Some(working) = working.current()
             && self.admit(&incoming, Some(working), intent)? != Verdict::Same
             && working.lineage == incoming.lineage
         {
             incoming.state.adopt(working);
         }
-        let mut receipt = self.write(&home, &incoming, Intent { recording: Recording::Raise, ..intent })?;
-        if !matches!(working, Found::Nothing) || with_plaintext && self.slot.stack.tier() == Some(0) {
+        let mut receipt = self.write(
+            &home,
+            &incoming,
+            Intent {
+                recording: Recording::Raise,
+                ..intent
+            },
+        )?;
+        if !matches!(working, Found::Nothing) || with_plaintext && self.slot.stack.tier() == Some(0)
+        {
             receipt.wrote |= self.write(&plain, &receipt.stored, intent)?.wrote;
         }
         Ok(receipt)
@@ -181,6 +249,10 @@ impl<'a> Door<'a> {
 }
 
 fn keep(slot: &Slot<'_>, displaced: Option<&Version>, overridden: bool) -> Result<()> {
-    let reason = if overridden { Reason::Overridden } else { Reason::Advanced };
+    let reason = if overridden {
+        Reason::Overridden
+    } else {
+        Reason::Advanced
+    };
     displaced.map_or(Ok(()), |displaced| slot.keep(displaced, reason))
 }

@@ -26,24 +26,37 @@ impl Door<'_> {
             return Ok(());
         }
         let changed = || {
-            error!("{} changed meanwhile, and was left", slot.repo.show_place(place))
-                .refused("forked")
-                .hint("run the command again")
+            error!(
+                "{} changed meanwhile, and was left",
+                slot.repo.show_place(place)
+            )
+            .refused("forked")
+            .hint("run the command again")
         };
         if place.file().is_some() && self.read(place)?.text() != seen.text() {
             return Err(changed());
         }
-        seen.current().map_or(Ok(()), |version| slot.keep(version, Reason::Overridden))?;
+        seen.current()
+            .map_or(Ok(()), |version| slot.keep(version, Reason::Overridden))?;
         match place {
             Place::Row(table) => {
                 let server = slot.server()?;
                 self.until_settled(&server, table, |catalog, found| {
-                    let keep = if seen.current().is_some_and(|version| !version.is_placeholder()) {
+                    let keep = if seen
+                        .current()
+                        .is_some_and(|version| !version.is_placeholder())
+                    {
                         Keep::Must
                     } else {
                         Keep::No
                     };
-                    let swap = Swap { table, name: &slot.workspace, from: seen.text(), to: None, keep };
+                    let swap = Swap {
+                        table,
+                        name: &slot.workspace,
+                        from: seen.text(),
+                        to: None,
+                        keep,
+                    };
                     match found {
                         Found::Nothing => Ok(Some(())),
                         found if found.text() != seen.text() => Err(changed()),
@@ -67,10 +80,9 @@ impl Door<'_> {
             }
         }
         // To the engines, an empty folder is still a workspace.
-        let folder = place
-            .file()
-            .map(fs::parent)
-            .filter(|dir| slot.workspace != crate::stack::DEFAULT_WORKSPACE && fs::name(dir) == slot.workspace);
+        let folder = place.file().map(fs::parent).filter(|dir| {
+            slot.workspace != crate::stack::DEFAULT_WORKSPACE && fs::name(dir) == slot.workspace
+        });
         let _ = folder.map(std::fs::remove_dir);
         self.known.remove(place);
         Ok(())
@@ -82,7 +94,10 @@ impl Door<'_> {
         if self.dry_run() {
             return Ok(());
         }
-        let proved = self.read(&place)?.current().is_none_or(|plaintext| plaintext.same_as(&stored.stored));
+        let proved = self
+            .read(&place)?
+            .current()
+            .is_none_or(|plaintext| plaintext.same_as(&stored.stored));
         let sealed = stored
             .stored
             .sealed
@@ -91,13 +106,27 @@ impl Door<'_> {
             .ok_or_else(|| error!("the plaintext is not what was encrypted"))?;
         sealed
             .check_access(&self.slot.repo.keyring)
-            .map_err(|error| error.within("the plaintext stays, since you could not get it back"))?;
+            .map_err(|error| {
+                error.within("the plaintext stays, since you could not get it back")
+            })?;
         self.slot.repo.save_ledger()?;
         self.remove_backups(&path, spared)?;
         // Terragrunt copies the stack's folder into its cache, with any state that lies in it.
         if let Ok(inside) = path.strip_prefix(&self.slot.stack.dir) {
-            for copy in self.slot.stack.cache_dirs()?.iter().map(|dir| dir.join(inside)) {
-                self.remove_copies([backups(&copy)?, Vec::from_iter(copy.exists().then_some(copy))].concat())?;
+            for copy in self
+                .slot
+                .stack
+                .cache_dirs()?
+                .iter()
+                .map(|dir| dir.join(inside))
+            {
+                self.remove_copies(
+                    [
+                        backups(&copy)?,
+                        Vec::from_iter(copy.exists().then_some(copy)),
+                    ]
+                    .concat(),
+                )?;
             }
         }
         self.known.remove(&place);
@@ -110,13 +139,20 @@ impl Door<'_> {
     }
 
     fn remove_backups(&self, plaintext: &Path, spared: &[PathBuf]) -> Result<()> {
-        self.remove_copies(backups(plaintext)?.into_iter().filter(|file| !spared.contains(file)).collect())
+        self.remove_copies(
+            backups(plaintext)?
+                .into_iter()
+                .filter(|file| !spared.contains(file))
+                .collect(),
+        )
     }
 
     fn remove_copies(&self, files: Vec<PathBuf>) -> Result<()> {
         for file in &files {
             match self.slot.repo.version_of_file(file) {
-                Ok(version) if !self.slot.has_kept(version.id())? => self.slot.keep(&version, Reason::Advanced)?,
+                Ok(version) if !self.slot.has_kept(version.id())? => {
+                    self.slot.keep(&version, Reason::Advanced)?
+                }
                 Err(error) if file.metadata().is_ok_and(|meta| meta.len() > 0) => {
                     warning!("leaving a backup that cannot be kept: {error}");
                     continue;

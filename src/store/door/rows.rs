@@ -14,16 +14,25 @@ use crate::state::Verdict;
 use crate::store::{Found, Place, Version, creation};
 
 impl Door<'_> {
-    pub(super) fn write_row(&mut self, table: &Table, incoming: &Version, intent: Intent) -> Result<Receipt> {
+    pub(super) fn write_row(
+        &mut self,
+        table: &Table,
+        incoming: &Version,
+        intent: Intent,
+    ) -> Result<Receipt> {
         let (slot, server) = (self.slot, self.slot.server()?);
         let mut kept = None;
         self.until_settled(&server, table, |catalog, found| {
             let verdict = self.admit(incoming, found.current(), intent);
-            let (Ok(verdict), false) = (verdict.clone(), matches!(verdict, Ok(Verdict::Same))) else {
+            let (Ok(verdict), false) = (verdict.clone(), matches!(verdict, Ok(Verdict::Same)))
+            else {
                 // An apply in progress may be about to change the answer.
                 self.check_free(&server, table, false)?;
-                return verdict
-                    .map(|verdict| found.current().map(|current| Receipt::new(verdict, false, current.clone())));
+                return verdict.map(|verdict| {
+                    found
+                        .current()
+                        .map(|current| Receipt::new(verdict, false, current.clone()))
+                });
             };
             if let Backend::Pg(pg) = &slot.stack.backend {
                 server.create(table, catalog, &creation(pg), self.dry_run())?;
@@ -40,9 +49,20 @@ impl Door<'_> {
                 keep(slot, Some(displaced), intent.overrides(verdict))?;
                 kept = Some(displaced.id());
             }
-            let keep =
-                displaced.map_or(Keep::No, |_| if intent.overrides(verdict) { Keep::Must } else { Keep::IfAllowed });
-            let swap = Swap { table, name: &slot.workspace, from: found.text(), to: Some(incoming.text()), keep };
+            let keep = displaced.map_or(Keep::No, |_| {
+                if intent.overrides(verdict) {
+                    Keep::Must
+                } else {
+                    Keep::IfAllowed
+                }
+            });
+            let swap = Swap {
+                table,
+                name: &slot.workspace,
+                from: found.text(),
+                to: Some(incoming.text()),
+                keep,
+            };
             Ok(server.swap(&swap, catalog)?.then_some(receipt))
         })
     }
@@ -62,8 +82,15 @@ impl Door<'_> {
             }
             loop {
                 let catalog = server.catalog(table)?;
-                let text = if catalog.table { server.read(table, &self.slot.workspace)? } else { None };
-                if let Some(result) = attempt(&catalog, &self.slot.interpret(&Place::Row(table.clone()), text)?)? {
+                let text = if catalog.table {
+                    server.read(table, &self.slot.workspace)?
+                } else {
+                    None
+                };
+                if let Some(result) = attempt(
+                    &catalog,
+                    &self.slot.interpret(&Place::Row(table.clone()), text)?,
+                )? {
                     return Ok(result);
                 }
             }
@@ -72,9 +99,20 @@ impl Door<'_> {
 
     fn check_free(&self, server: &Server, table: &Table, to_write: bool) -> Result<()> {
         let name = &self.slot.workspace;
-        let holders = if self.dry_run() { Vec::new() } else { server.holders(table, name)? };
-        let holder = holders.into_iter().find(|holder| to_write || !holder.is_database_wide());
-        holder.map_or(Ok(()), |holder| Err(Error::locked(format_args!("the row `{name}` of {table}"), holder)))
+        let holders = if self.dry_run() {
+            Vec::new()
+        } else {
+            server.holders(table, name)?
+        };
+        let holder = holders
+            .into_iter()
+            .find(|holder| to_write || !holder.is_database_wide());
+        holder.map_or(Ok(()), |holder| {
+            Err(Error::locked(
+                format_args!("the row `{name}` of {table}"),
+                holder,
+            ))
+        })
     }
 }
 
@@ -84,7 +122,9 @@ pub fn extend_history(server: &Server, table: &Table, catalog: &Catalog) {
         && !catalog.trigger
         && let Err(error) = server.enable_history(table, catalog)
     {
-        warning!("{table} has no history trigger: {error}; its owner can run `tgstate history --enable`");
+        warning!(
+            "{table} has no history trigger: {error}; its owner can run `tgstate history --enable`"
+        );
     }
 }
 

@@ -60,7 +60,11 @@ fn block(rng: &mut Rng, values: &mut usize, depth: usize) -> Value {
 }
 
 fn block_or_stop(rng: &mut Rng, values: &mut usize, depth: usize) -> Value {
-    if rng.usize(..10) < depth { json!({}) } else { block(rng, values, depth) }
+    if rng.usize(..10) < depth {
+        json!({})
+    } else {
+        block(rng, values, depth)
+    }
 }
 
 /// A state with about this many values, laid out as Terraform does. With `instances`, they are all in one resource.
@@ -68,25 +72,48 @@ pub fn state(rng: &mut Rng, values: usize, instances: Option<usize>) -> String {
     let (mut left, mut resources) = (values, Vec::new());
     while left > 0 {
         let mut instance = |index: usize| {
-            let mut budget = instances.map_or(rng.usize(10..80), |count| values / count).min(left);
+            let mut budget = instances
+                .map_or(rng.usize(10..80), |count| values / count)
+                .min(left);
             let before = budget;
             let attributes = block(rng, &mut budget, 0);
             left = left.saturating_sub(before - budget + 2);
             json!({"index_key": index, "schema_version": 0, "attributes": attributes, "sensitive_attributes": []})
         };
         let all: Vec<_> = (0..instances.unwrap_or(1)).map(&mut instance).collect();
-        let (name, provider) = (format!("r{}", resources.len()), "provider[\"registry.example/hashicorp/kubernetes\"]");
+        let (name, provider) = (
+            format!("r{}", resources.len()),
+            "provider[\"registry.example/hashicorp/kubernetes\"]",
+        );
         resources.push(json!({"mode": "managed", "type": "kubernetes_manifest", "name": name, "provider": provider, "instances": all}));
-        left = if instances.is_some() { 0 } else { left.saturating_sub(4) };
+        left = if instances.is_some() {
+            0
+        } else {
+            left.saturating_sub(4)
+        };
     }
-    let lineage = format!("{:08x}-0000-4000-8000-{:012x}", rng.u32(..), rng.u64(..1 << 48));
+    let lineage = format!(
+        "{:08x}-0000-4000-8000-{:012x}",
+        rng.u32(..),
+        rng.u64(..1 << 48)
+    );
     let state = json!({"version": 4, "terraform_version": "1.11.5", "serial": 10, "lineage": lineage, "outputs": {}, "resources": resources});
-    serde_json::to_string_pretty(&state).unwrap().replace('<', "\\u003c").replace('&', "\\u0026") + "\n"
+    serde_json::to_string_pretty(&state)
+        .unwrap()
+        .replace('<', "\\u003c")
+        .replace('&', "\\u0026")
+        + "\n"
 }
 
 /// The number of values in each of `count` states, from the smallest to the largest.
 pub fn sizes(count: usize) -> Vec<usize> {
-    let curve = [(0.0, 30.0), (0.5, 590.0), (0.9, 1600.0), (0.99, 3000.0), (1.0, 6340.0)];
+    let curve = [
+        (0.0, 30.0),
+        (0.5, 590.0),
+        (0.9, 1600.0),
+        (0.99, 3000.0),
+        (1.0, 6340.0),
+    ];
     let size = |index: usize| {
         let at = (index % 105) as f64 / 104.0;
         let pair = curve.windows(2).find(|pair| at <= pair[1].0).unwrap();

@@ -19,9 +19,9 @@ pub const SOPS: &str = "sops --input-type json --output-type json";
 pub fn state(lineage: &str, serial: u64, letters: &str) -> String {
     let resource = |letter: char| {
         let input = json!({"value": format!("MARKER-{letter}"), "type": "string"});
-        let attributes =
-            json!({"id": letter.to_lowercase().to_string(), "input": input, "output": input, "triggers_replace": null});
-        let instance = json!({"schema_version": 0, "attributes": attributes, "sensitive_attributes": []});
+        let attributes = json!({"id": letter.to_lowercase().to_string(), "input": input, "output": input, "triggers_replace": null});
+        let instance =
+            json!({"schema_version": 0, "attributes": attributes, "sensitive_attributes": []});
         let provider = "provider[\"terraform.io/builtin/terraform\"]";
         json!({"mode": "managed", "type": "terraform_data", "name": letter.to_lowercase().to_string(), "provider": provider, "instances": [instance]})
     };
@@ -36,8 +36,12 @@ pub fn parse(text: &str) -> Value {
 /// A state's serial and the sorted names of its resources, as `7:abc`.
 pub fn digest(text: &str) -> String {
     let state = parse(text);
-    let mut names: Vec<_> =
-        state["resources"].as_array().unwrap().iter().map(|resource| resource["name"].as_str().unwrap()).collect();
+    let mut names: Vec<_> = state["resources"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|resource| resource["name"].as_str().unwrap())
+        .collect();
     names.sort();
     format!("{}:{}", state["serial"], names.concat())
 }
@@ -46,14 +50,21 @@ pub fn digest(text: &str) -> String {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(60), "never happened: {what}");
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "never happened: {what}"
+        );
         std::thread::sleep(Duration::from_millis(20));
     }
 }
 
 /// The size and seed of a randomised test. `just endure` sets both.
 pub fn rounds(quick: usize) -> (usize, fastrand::Rng) {
-    let setting = |name| std::env::var(name).ok().map(|value: String| value.parse::<usize>().unwrap());
+    let setting = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|value: String| value.parse::<usize>().unwrap())
+    };
     (
         setting("TGSTATE_TEST_ROUNDS").unwrap_or(quick),
         fastrand::Rng::with_seed(setting("TGSTATE_TEST_SEED").unwrap_or(7) as u64),
@@ -93,11 +104,15 @@ impl World {
 
     #[track_caller]
     pub fn row(&self, schema: &str) -> String {
-        self.sql(&format!("SELECT data FROM \"{schema}\".states WHERE name = 'default'")) + "\n"
+        self.sql(&format!(
+            "SELECT data FROM \"{schema}\".states WHERE name = 'default'"
+        )) + "\n"
     }
 
     pub fn set_row(&self, schema: &str, text: &str) {
-        self.sql(&format!("UPDATE \"{schema}\".states SET data = $j${text}$j$ WHERE name = 'default'"));
+        self.sql(&format!(
+            "UPDATE \"{schema}\".states SET data = $j${text}$j$ WHERE name = 'default'"
+        ));
     }
 
     /// Every file of the work tree with its checksum, to show that a command left all as it was.
@@ -126,17 +141,22 @@ impl World {
     #[track_caller]
     pub fn apply(&self, stack: &str, letters: &str) {
         self.resources(stack, letters);
-        self.sh(&format!("tgstate run {stack} -- terragrunt apply -auto-approve"));
+        self.sh(&format!(
+            "tgstate run {stack} -- terragrunt apply -auto-approve"
+        ));
     }
 
     #[track_caller]
     pub fn plans_clean(&self, stack: &str) {
-        self.sh(&format!("tgstate run {stack} -- terragrunt plan -detailed-exitcode"));
+        self.sh(&format!(
+            "tgstate run {stack} -- terragrunt plan -detailed-exitcode"
+        ));
     }
 
     /// Adds a resource whose creation lasts until the file `~/go` exists. It makes `~/started` first.
     pub fn slow_resource(&self, stack: &str) {
-        let wait = "touch ~/started; for i in $(seq 600); do test -e ~/go && break; sleep 0.1; done";
+        let wait =
+            "touch ~/started; for i in $(seq 600); do test -e ~/go && break; sleep 0.1; done";
         let resource = format!(
             "resource \"terraform_data\" \"slow\" {{\n  depends_on = [terraform_data.a]\n  provisioner \"local-exec\" {{\n    command = \"{wait}\"\n  }}\n}}\n"
         );
@@ -147,7 +167,10 @@ impl World {
     /// Starts lines in a process group of their own, with their output in `~/log`.
     pub fn spawn(&self, script: &str) -> Child {
         use std::os::unix::process::CommandExt;
-        self.command(&format!("exec >>~/log 2>&1; {script}")).process_group(0).spawn().unwrap()
+        self.command(&format!("exec >>~/log 2>&1; {script}"))
+            .process_group(0)
+            .spawn()
+            .unwrap()
     }
 
     #[track_caller]
@@ -164,21 +187,30 @@ impl World {
             .spawn()
             .unwrap();
         writeln!(psql.stdin.as_ref().unwrap(), "{sql}; SELECT 'ready';").unwrap();
-        assert!(BufReader::new(psql.stdout.take().unwrap()).lines().any(|line| line.unwrap() == "ready"));
+        assert!(
+            BufReader::new(psql.stdout.take().unwrap())
+                .lines()
+                .any(|line| line.unwrap() == "ready")
+        );
         psql
     }
 
     /// Runs a line on a real terminal, and types `keys` once `prompt` has shown.
     pub fn on_terminal(&self, line: &str, prompt: &str, keys: &str) -> (i32, String) {
         self.sh(": >~/screen");
-        let mut script =
-            self.with("LINE", line).with("SHELL", "/bin/sh").command("exec script -qefc \"$LINE\" /dev/null >~/screen");
+        let mut script = self
+            .with("LINE", line)
+            .with("SHELL", "/bin/sh")
+            .command("exec script -qefc \"$LINE\" /dev/null >~/screen");
         let mut child = script.stdin(Stdio::piped()).spawn().unwrap();
         let mut keyboard = child.stdin.take().unwrap();
         eventually(prompt, || self.read("../home/screen").contains(prompt));
         std::thread::sleep(Duration::from_millis(300));
         let _ = keyboard.write_all(keys.as_bytes());
-        (child.wait().unwrap().code().unwrap(), self.read("../home/screen"))
+        (
+            child.wait().unwrap().code().unwrap(),
+            self.read("../home/screen"),
+        )
     }
 }
 

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
-pub static POSTGRES: LazyLock<Server> = LazyLock::new(|| Server::start("postgres", &["-c", "fsync=off"], None));
+pub static POSTGRES: LazyLock<Server> =
+    LazyLock::new(|| Server::start("postgres", &["-c", "fsync=off"], None));
 pub static VAULT: LazyLock<Server> = LazyLock::new(|| Server::start("vault", &[], None));
 
 /// Ends when dropped, or when this process does.
@@ -27,7 +28,11 @@ pub fn listen() -> (TcpListener, u16) {
 /// A port below the range that the system hands out, so that no other test's socket takes it meanwhile.
 pub fn free_port() -> u16 {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
-    let next = || 10_000 + ((std::process::id() as usize * 211 + NEXT.fetch_add(2, Ordering::Relaxed)) % 9_000) as u16;
+    let next = || {
+        10_000
+            + ((std::process::id() as usize * 211 + NEXT.fetch_add(2, Ordering::Relaxed)) % 9_000)
+                as u16
+    };
     std::iter::repeat_with(next)
         .find(|port| (0..2).all(|n| TcpListener::bind(("127.0.0.1", port + n)).is_ok()))
         .unwrap()
@@ -37,7 +42,10 @@ impl Server {
     pub fn start(kind: &str, args: &[&str], files: Option<&Path>) -> Self {
         let port = free_port();
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/serve"));
-        command.env_clear().env("PATH", std::env::var("PATH").unwrap()).envs(files.map(|dir| ("SERVE_FILES", dir)));
+        command
+            .env_clear()
+            .env("PATH", std::env::var("PATH").unwrap())
+            .envs(files.map(|dir| ("SERVE_FILES", dir)));
         let mut child = command
             .args([kind, &port.to_string()])
             .args(args)
@@ -46,9 +54,18 @@ impl Server {
             .spawn()
             .unwrap();
         let mut dir = String::new();
-        BufReader::new(child.stdout.take().unwrap()).read_line(&mut dir).unwrap();
-        assert!(!dir.is_empty(), "{kind} did not start; scripts/test installs it");
-        Self { port, dir: dir.trim().into(), child }
+        BufReader::new(child.stdout.take().unwrap())
+            .read_line(&mut dir)
+            .unwrap();
+        assert!(
+            !dir.is_empty(),
+            "{kind} did not start; scripts/test installs it"
+        );
+        Self {
+            port,
+            dir: dir.trim().into(),
+            child,
+        }
     }
 
     pub fn url(&self) -> String {
@@ -78,7 +95,8 @@ pub fn relay(
     round_trip: Duration,
     watch: impl Fn(&[u8]) -> After + Send + Sync + 'static,
 ) -> (u16, Arc<AtomicUsize>) {
-    let ((listener, port), watch, count) = (listen(), Arc::new(watch), Arc::new(AtomicUsize::new(0)));
+    let ((listener, port), watch, count) =
+        (listen(), Arc::new(watch), Arc::new(AtomicUsize::new(0)));
     let counter = count.clone();
     std::thread::spawn(move || {
         for client in listener.incoming().flatten() {
@@ -94,14 +112,25 @@ pub fn relay(
                 }
                 true
             });
-            pump(&server, &client, round_trip / 2, move |_| is_muted.load(Ordering::Relaxed) == 0);
+            pump(&server, &client, round_trip / 2, move |_| {
+                is_muted.load(Ordering::Relaxed) == 0
+            });
         }
     });
     (port, count)
 }
 
-fn pump(from: &TcpStream, to: &TcpStream, delay: Duration, pass: impl Fn(&[u8]) -> bool + Send + 'static) {
-    let (mut from, mut to, (sender, receiver)) = (from.try_clone().unwrap(), to.try_clone().unwrap(), mpsc::channel());
+fn pump(
+    from: &TcpStream,
+    to: &TcpStream,
+    delay: Duration,
+    pass: impl Fn(&[u8]) -> bool + Send + 'static,
+) {
+    let (mut from, mut to, (sender, receiver)) = (
+        from.try_clone().unwrap(),
+        to.try_clone().unwrap(),
+        mpsc::channel(),
+    );
     to.set_nodelay(true).unwrap();
     std::thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];
@@ -125,14 +154,20 @@ pub fn http_mock(answer: impl Fn(&str) -> String + Send + 'static) -> u16 {
     let (listener, port) = listen();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            stream.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+            stream
+                .set_read_timeout(Some(Duration::from_millis(100)))
+                .unwrap();
             let mut request = Vec::new();
             let _ = stream.read_to_end(&mut request);
             let reply = answer(&String::from_utf8_lossy(&request));
             let _ = write!(
                 stream,
                 "HTTP/1.1 {}",
-                reply.replacen("\r\n", "\r\nConnection: close\r\nContent-Type: application/json\r\n", 1)
+                reply.replacen(
+                    "\r\n",
+                    "\r\nConnection: close\r\nContent-Type: application/json\r\n",
+                    1
+                )
             );
         }
     });

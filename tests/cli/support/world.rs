@@ -32,9 +32,15 @@ impl World {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let temp = tempfile::tempdir().unwrap();
         let top = temp.path().canonicalize().unwrap();
-        let (dir, home, name) =
-            (top.join("repo"), top.join("home"), format!("t{}", COUNT.fetch_add(1, Ordering::Relaxed)));
-        let bin = Path::new(env!("CARGO_BIN_EXE_tgstate")).parent().unwrap().display();
+        let (dir, home, name) = (
+            top.join("repo"),
+            top.join("home"),
+            format!("t{}", COUNT.fetch_add(1, Ordering::Relaxed)),
+        );
+        let bin = Path::new(env!("CARGO_BIN_EXE_tgstate"))
+            .parent()
+            .unwrap()
+            .display();
         let env = [
             ("PATH", format!("{bin}:{}", std::env::var("PATH").unwrap())),
             ("HOME", home.display().to_string()),
@@ -50,9 +56,21 @@ impl World {
             ("TF_INPUT", "0"),
             ("TG_NO_COLOR", "true"),
         ];
-        let env = env.into_iter().chain(fixed.map(|(k, v)| (k, v.into()))).map(|(k, v)| (k.to_owned(), v)).collect();
-        [&dir, &home, &top.join("tmp")].iter().for_each(|dir| std::fs::create_dir(dir).unwrap());
-        let world = Self { dir, home, name, env, _temp: Arc::new(temp) };
+        let env = env
+            .into_iter()
+            .chain(fixed.map(|(k, v)| (k, v.into())))
+            .map(|(k, v)| (k.to_owned(), v))
+            .collect();
+        [&dir, &home, &top.join("tmp")]
+            .iter()
+            .for_each(|dir| std::fs::create_dir(dir).unwrap());
+        let world = Self {
+            dir,
+            home,
+            name,
+            env,
+            _temp: Arc::new(temp),
+        };
         let config = "[user]\nname = tester\nemail = tester@localhost\n[init]\ndefaultBranch = main\n[pull]\nrebase = false\n[gc]\nauto = 0\n";
         world.write("../home/.gitconfig", config);
         world.sh("git init -q --template=");
@@ -82,23 +100,34 @@ impl World {
     }
 
     pub fn rule(&self, keys: &str) {
-        self.write(".sops.yaml", format!("creation_rules:\n  - path_regex: \\.tfstate(\\.enc)?$\n    {keys}\n"));
+        self.write(
+            ".sops.yaml",
+            format!("creation_rules:\n  - path_regex: \\.tfstate(\\.enc)?$\n    {keys}\n"),
+        );
     }
 
     pub fn tier0(&self, names: &[&str]) {
         let root = include_str!("../../../testdata/example/root.hcl");
         self.write(
             "root.hcl",
-            root.replace(r#"["vault", "redis", "web-app"]"#, &serde_json::to_string(names).unwrap()),
+            root.replace(
+                r#"["vault", "redis", "web-app"]"#,
+                &serde_json::to_string(names).unwrap(),
+            ),
         );
     }
 
     /// Gives a stack one resource for each letter.
     pub fn resources(&self, stack: &str, letters: &str) {
         let resource = |name| {
-            format!("resource \"terraform_data\" \"{name}\" {{\n  input = [9007199254740993, 1 / 3, \"<&>\"]\n}}\n")
+            format!(
+                "resource \"terraform_data\" \"{name}\" {{\n  input = [9007199254740993, 1 / 3, \"<&>\"]\n}}\n"
+            )
         };
-        self.write(&format!("stacks/{stack}/main.tf"), letters.chars().map(resource).collect::<String>());
+        self.write(
+            &format!("stacks/{stack}/main.tf"),
+            letters.chars().map(resource).collect::<String>(),
+        );
     }
 
     pub fn with(&self, name: &str, value: impl ToString) -> Self {
@@ -122,18 +151,29 @@ impl World {
     pub fn database_on(&self, server: &Server) -> Self {
         let (name, port) = (&self.name, server.port);
         self.sh(&format!("psql -q postgres://postgres@127.0.0.1:{port} -c \"CREATE ROLE {name} LOGIN PASSWORD 'pw-{name}-MARKER'\" -c 'CREATE DATABASE {name} OWNER {name}'"));
-        self.with("ADMIN", format!("postgres://postgres@127.0.0.1:{port}/{name}?sslmode=disable"))
-            .via(port)
-            .with("PGPASSWORD", format!("pw-{name}-MARKER"))
+        self.with(
+            "ADMIN",
+            format!("postgres://postgres@127.0.0.1:{port}/{name}?sslmode=disable"),
+        )
+        .via(port)
+        .with("PGPASSWORD", format!("pw-{name}-MARKER"))
     }
 
     /// Reaches the database at another port.
     pub fn via(&self, port: u16) -> Self {
-        self.with("PG_CONN_STR", format!("postgres://{0}@127.0.0.1:{port}/{0}?sslmode=disable", self.name))
+        self.with(
+            "PG_CONN_STR",
+            format!(
+                "postgres://{0}@127.0.0.1:{port}/{0}?sslmode=disable",
+                self.name
+            ),
+        )
     }
 
     pub fn vault_on(&self, server: &Server) -> Self {
-        self.with("VAULT_ADDR", server.url()).with("VAULT_TOKEN", "root").with("NAME", &self.name)
+        self.with("VAULT_ADDR", server.url())
+            .with("VAULT_TOKEN", "root")
+            .with("NAME", &self.name)
     }
 
     /// Takes the database login from a static role of Vault, by the settings.
@@ -150,7 +190,8 @@ impl World {
     }
 
     pub fn sql(&self, sql: &str) -> String {
-        self.with("SQL", sql).sh("psql -qAt -v ON_ERROR_STOP=1 \"$ADMIN\" -c \"$SQL\"")
+        self.with("SQL", sql)
+            .sh("psql -qAt -v ON_ERROR_STOP=1 \"$ADMIN\" -c \"$SQL\"")
     }
 
     pub fn command(&self, script: &str) -> Command {
@@ -167,7 +208,11 @@ impl World {
     pub fn run(&self, script: &str) -> Output {
         let output = self.command(script).output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Output { code: output.status.code().unwrap_or(-1), out: text(&output.stdout), err: text(&output.stderr) }
+        Output {
+            code: output.status.code().unwrap_or(-1),
+            out: text(&output.stdout),
+            err: text(&output.stderr),
+        }
     }
 
     /// Runs lines that must exit with `code` and say each of `words`, and returns their output.
@@ -176,7 +221,12 @@ impl World {
         let output = self.run(script);
         let said = format!("{}{}", output.out, output.err);
         assert_eq!(output.code, code, "{script}\n{said}");
-        words.iter().for_each(|word| assert!(said.contains(word), "{script}\ndid not say {word:?}:\n{said}"));
+        words.iter().for_each(|word| {
+            assert!(
+                said.contains(word),
+                "{script}\ndid not say {word:?}:\n{said}"
+            )
+        });
         output
     }
 
@@ -200,7 +250,8 @@ impl World {
 
     #[track_caller]
     pub fn read(&self, path: &str) -> String {
-        std::fs::read_to_string(self.dir.join(path)).unwrap_or_else(|error| panic!("{path}: {error}"))
+        std::fs::read_to_string(self.dir.join(path))
+            .unwrap_or_else(|error| panic!("{path}: {error}"))
     }
 
     pub fn exists(&self, path: &str) -> bool {
@@ -219,7 +270,10 @@ impl World {
 
     /// The same user in another folder.
     pub fn at(&self, dir: &str) -> Self {
-        Self { dir: self.dir.join(dir).canonicalize().unwrap(), ..self.clone() }
+        Self {
+            dir: self.dir.join(dir).canonicalize().unwrap(),
+            ..self.clone()
+        }
     }
 }
 
