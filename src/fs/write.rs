@@ -13,9 +13,9 @@ use crate::error::{Context, Result};
 pub const PRIVATE: u32 = 0o600;
 pub const SHARED: u32 = 0o666;
 
-/// Marks a step of a write. In a debug build, `TGSTATE_CRASH_AT=N` kills the process at its Nth step.
+/// Marks a step of a write. In a test build, `TGSTATE_CRASH_AT=N` kills the process at its Nth step.
 pub fn crash_point() {
-    #[cfg(debug_assertions)]
+    #[cfg(all(feature = "crash-points", debug_assertions))]
     {
         use std::sync::atomic::{AtomicUsize, Ordering};
         static STEPS: AtomicUsize = AtomicUsize::new(1);

@@ -198,6 +198,19 @@ impl Trial {
         self.0.sh("find . -mindepth 1 -delete; cp -a ../start/. .");
     }
 
+    /// Kills a command at each of its steps in turn, and returns their number.
+    fn kill_at_each_step(&self, command: &str, after_kill: impl Fn(usize)) -> usize {
+        let script = format!("exec tgstate {command}");
+        let mut kills = 0;
+        while self.0.with("TGSTATE_CRASH_AT", kills + 1).run(&script).code == -1 {
+            kills += 1;
+            after_kill(kills);
+            self.reset();
+        }
+        assert!(kills >= 2, "`{command}` was killed {kills} times");
+        kills
+    }
+
     /// The states that exist whole, in the work tree, the kept copies and the rows.
     fn whole(&self) -> Vec<String> {
         let world = &self.0;
@@ -279,21 +292,8 @@ fn a_kill_at_every_step_loses_nothing() {
     let mut kills = 0;
     for case in &CASES {
         let trial = Trial::new(case);
-        let crashes = |step: &usize| {
-            trial
-                .0
-                .with("TGSTATE_CRASH_AT", step)
-                .run(&format!("exec tgstate {}", case.command))
-                .code
-                == -1
-        };
-        let steps = (1..)
-            .take_while(crashes)
-            .inspect(|step| trial.check(&format!("at step {step}")))
-            .map(|_| trial.reset())
-            .count();
-        assert!(steps >= 2, "{} has no steps", case.command);
-        kills += steps;
+        kills +=
+            trial.kill_at_each_step(case.command, |step| trial.check(&format!("at step {step}")));
     }
     println!("{kills} kills at steps");
 }
@@ -331,13 +331,7 @@ fn a_kill_at_a_random_moment_loses_nothing() {
 fn a_kill_around_the_base_neither_invents_nor_hides_a_fork() {
     let trial = Trial::new(&CASES[2]);
     let world = &trial.0;
-    for step in (1..).take_while(|step| {
-        world
-            .with("TGSTATE_CRASH_AT", step)
-            .run("exec tgstate decrypt")
-            .code
-            == -1
-    }) {
+    trial.kill_at_each_step("decrypt", |step| {
         let replaced = digest(&world.read(&plain("a"))) == "2:b";
         world.put("a", 9, "bz");
         assert_eq!(
@@ -345,18 +339,7 @@ fn a_kill_around_the_base_neither_invents_nor_hides_a_fork() {
             if replaced { 0 } else { 3 },
             "step {step}"
         );
-        trial.reset();
-    }
+    });
     let trial = Trial::new(&CASES[1]);
-    for _ in (1..).take_while(|step| {
-        trial
-            .0
-            .with("TGSTATE_CRASH_AT", step)
-            .run("exec tgstate encrypt")
-            .code
-            == -1
-    }) {
-        encrypted(&trial.0, 9, "z");
-        trial.reset();
-    }
+    trial.kill_at_each_step("encrypt", |_| encrypted(&trial.0, 9, "z"));
 }

@@ -210,6 +210,7 @@ fn two_clones_never_lose_an_applied_resource() {
     let clones = [first.clone_as("second"), first];
     let mut applied = BTreeSet::from(['a']);
     let pull = "git commit -qam work || true; git pull -q --no-edit $PEER || { tgstate merge; git commit -q --no-edit; }";
+    let mut kills = 0;
     for step in 0..steps as u32 {
         let index = rng.usize(..2);
         let world = clones[index].with("PEER", clones[1 - index].dir.display());
@@ -217,6 +218,9 @@ fn two_clones_never_lose_an_applied_resource() {
             world.with("TGSTATE_CRASH_AT", rng.u8(1..9))
         } else {
             world.clone()
+        };
+        let mut run = |command| {
+            kills += usize::from(shaky.run(&format!("exec tgstate {command}")).code == -1)
         };
         match rng.u8(..6) {
             // An engine builds on whatever plaintext is there, stale or not.
@@ -233,15 +237,13 @@ fn two_clones_never_lose_an_applied_resource() {
                 );
                 applied.insert(letter);
             }
-            0..=2 => drop(shaky.run("tgstate decrypt")),
-            3 => drop(shaky.run(pick(
-                &mut rng,
-                &["tgstate encrypt", "tgstate encrypt --remove"],
-            ))),
-            4 => drop(shaky.run("tgstate merge")),
+            0..=2 => run("decrypt"),
+            3 => run(pick(&mut rng, &["encrypt", "encrypt --remove"])),
+            4 => run("merge"),
             _ => drop(world.sh(pull)),
         }
     }
+    assert!(kills > 0, "no command was killed");
     for index in [0, 1, 0] {
         clones[index]
             .with("PEER", clones[1 - index].dir.display())
