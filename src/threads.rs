@@ -101,12 +101,12 @@ impl<K: Hash + Eq, V: Clone> Memo<K, V> {
 }
 
 /// The lock timeout. Waits share one deadline, so a lock that blocks a hundred stacks is waited out once.
-pub struct Patience {
+pub struct LockTimeout {
     pub timeout: Duration,
     waiting_since: Mutex<Option<Instant>>,
 }
 
-impl Patience {
+impl LockTimeout {
     pub fn new(timeout: Duration) -> Self {
         Self {
             timeout,

@@ -23,6 +23,10 @@ impl Table {
 
     /// A column with nothing in it is left out, and so is a table with no rows.
     pub fn render(&self) -> String {
+        if self.rows.is_empty() {
+            return String::new();
+        }
+
         let width = |column: usize| {
             self.rows
                 .iter()
@@ -42,12 +46,7 @@ impl Table {
             .map(|heading| heading.to_string())
             .collect();
         let mut text = String::new();
-        for (number, row) in [&headings]
-            .into_iter()
-            .chain(&self.rows)
-            .enumerate()
-            .filter(|_| !self.rows.is_empty())
-        {
+        for (number, row) in [&headings].into_iter().chain(&self.rows).enumerate() {
             let mut line = String::new();
             for (index, width) in &columns {
                 let cell = &row[*index];

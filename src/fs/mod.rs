@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 
 pub use lock::{LockFile, LockGuard, LockedState, state_holder};
 pub use write::{
-    PRIVATE, SHARED, Staged, append, crash_point, create_dirs, remove, restrict, write,
+    PRIVATE, SHARED, Staged, append, crash_point, create_dirs, make_private, remove, write,
 };
 
 use crate::error::{Context, Result, error};
@@ -161,16 +161,9 @@ pub fn resolve(path: &Path) -> PathBuf {
 
 /// The way from one absolute folder to an absolute path.
 pub fn relative(from: &Path, to: &Path) -> String {
-    let shared = from
-        .components()
-        .zip(to.components())
-        .take_while(|(a, b)| a == b)
-        .count();
-    let up = from.components().skip(shared).map(|_| Component::ParentDir);
-    let way: PathBuf = up.chain(to.components().skip(shared)).collect();
+    let way = pathdiff::diff_paths(to, from).unwrap_or_else(|| to.to_owned());
     if way.as_os_str().is_empty() {
-        ".".into()
-    } else {
-        way.to_string_lossy().into_owned()
+        return ".".into();
     }
+    way.to_string_lossy().into_owned()
 }

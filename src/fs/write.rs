@@ -237,7 +237,7 @@ pub fn create_dirs(dir: &Path, mode: u32) -> Result<()> {
 }
 
 /// Makes a file, if there is one, readable by its owner alone.
-pub fn restrict(path: &Path) -> Result<()> {
+pub fn make_private(path: &Path) -> Result<()> {
     match path.metadata() {
         Ok(meta) if meta.is_file() && meta.mode() & 0o177 != 0 => {
             std::fs::set_permissions(path, Permissions::from_mode(PRIVATE))

@@ -57,10 +57,9 @@ impl Ignore {
                 .unwrap_or_default();
             Some((!glob.is_whitelist()).then(|| format!("`{}` in {file}", glob.original())))
         };
-        let global = || {
-            let file = ignore::gitignore::gitconfig_excludes_path()
-                .filter(|_| self.exclude_file.is_some());
-            file.map_or_else(Gitignore::empty, |file| load(&self.top, &file))
+        let global = || match ignore::gitignore::gitconfig_excludes_path() {
+            Some(file) if self.exclude_file.is_some() => load(&self.top, &file),
+            _ => Gitignore::empty(),
         };
         let mut folders = path
             .ancestors()

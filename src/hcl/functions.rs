@@ -208,9 +208,10 @@ impl Evaluator<'_> {
             .loader
             .patterns
             .get(pattern.into(), || Regex::new(pattern).ok());
-        compiled
-            .filter(|_| comparable)
-            .ok_or_else(|| Unsupported.because("tgstate does not evaluate this pattern"))
+        match compiled {
+            Some(regex) if comparable => Ok(regex),
+            _ => Err(Unsupported.because("tgstate does not evaluate this pattern")),
+        }
     }
 
     fn replace(&self, text: &str, from: &str, to: &str) -> Outcome<String> {

@@ -12,7 +12,7 @@ use super::{Entry, Job, Report, orphans};
 use crate::error::{Result, error};
 use crate::pg::{Server, Snapshot};
 use crate::stack::Stack;
-use crate::state::{Relation, Standing};
+use crate::state::{Provenance, Relation};
 use crate::store::{Door, Intent, Manifest, ManifestEntry, Place, Refresh, Role, Slot, Version};
 use crate::threads::{self, lock};
 use crate::{fs, notice};
@@ -147,9 +147,9 @@ impl Backup<'_> {
             // own record shows a fork that would drop something.
             let forked = live.relation_to(earlier) == Relation::Diverged
                 && !earlier.missing_from(&live).is_empty();
-            live.state.descent.standing = Standing::Loose;
+            live.state.ancestry.provenance = Provenance::Unknown;
             if live.lineage == earlier.lineage && live.serial > earlier.serial && !forked {
-                live.state.adopt(earlier);
+                live.state.add_parent(earlier);
             }
             if live.text() != earlier.text() {
                 refresh = Refresh::Always;

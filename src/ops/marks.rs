@@ -2,7 +2,7 @@
 
 use crate::error::{Kind, Result, error};
 use crate::notice::warning;
-use crate::state::{Floor, Verdict};
+use crate::state::{LineageSerial, Verdict};
 use crate::store::Slot;
 use crate::vault::{Lock, MOVED, Marks};
 
@@ -16,7 +16,7 @@ pub(super) fn read<'a>(slot: &Slot<'a>) -> Option<Result<Lock<'a>>> {
         .map(|pattern| slot.repo.vault.read_lock(&pattern.fill(&slot.stack.path)))
 }
 
-pub(super) fn check(slot: &Slot<'_>, marks: &Marks, state: Option<&Floor>) -> Result<()> {
+pub(super) fn check(slot: &Slot<'_>, marks: &Marks, state: Option<&LineageSerial>) -> Result<()> {
     let Some(mark) = marks.get(&slot.workspace) else {
         return Ok(());
     };
@@ -45,7 +45,7 @@ pub(super) fn check(slot: &Slot<'_>, marks: &Marks, state: Option<&Floor>) -> Re
 /// condition for a migration, so without it the move goes on.
 pub(super) fn moving<T>(
     slot: &Slot<'_>,
-    state: Floor,
+    state: LineageSerial,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     if slot.repo.options.dry_run {
@@ -81,7 +81,7 @@ pub(super) fn moving<T>(
             state.lineage
         };
         lock.marks
-            .insert(slot.workspace.clone(), Floor { lineage, ..state });
+            .insert(slot.workspace.clone(), LineageSerial { lineage, ..state });
     }
     if let Err(error) = lock.keep(false) {
         warning!("{}: {error}", slot.stack.path);

@@ -169,9 +169,9 @@ fn combine(
         if descends || newer.same_as(older) && (!newer.rounded || older.rounded) {
             let mut newer = newer.clone();
             if descends {
-                newer.state.adopt(older)
+                newer.state.add_parent(older)
             } else {
-                newer.state.descent.inherit(&older.descent.ancestors)
+                newer.state.ancestry.inherit(&older.ancestry.ancestors)
             }
             return Ok(newer);
         }
@@ -209,7 +209,8 @@ fn combine(
 
 fn descends(slot: &Slot<'_>, newer: &Version, older: &Version) -> bool {
     newer.lineage == older.lineage
-        && (newer.descent.ancestors.contains(&older.mark()) || slot.history_has(newer, older))
+        && (newer.ancestry.ancestors.contains(&older.version_id())
+            || slot.history_has(newer, older))
 }
 
 /// The newest version at hand that both are known to descend from.
@@ -217,10 +218,10 @@ fn common_ancestor(slot: &Slot<'_>, ours: &Version, theirs: &Version) -> Option<
     let shared =
         |candidate: &Version| descends(slot, ours, candidate) && descends(slot, theirs, candidate);
     let best = ours
-        .descent
+        .ancestry
         .ancestors
         .iter()
-        .find(|mark| theirs.descent.ancestors.contains(mark));
+        .find(|mark| theirs.ancestry.ancestors.contains(mark));
     let earlier = std::iter::once_with(|| {
         slot.timeline(false)
             .map(|(moments, _)| moments)
@@ -236,7 +237,7 @@ fn common_ancestor(slot: &Slot<'_>, ours: &Version, theirs: &Version) -> Option<
         .chain(earlier);
     let mut found: Option<Version> = None;
     for candidate in candidates {
-        if Some(&candidate.mark()) == best {
+        if Some(&candidate.version_id()) == best {
             return Some(candidate);
         }
         if found

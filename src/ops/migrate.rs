@@ -147,7 +147,7 @@ fn migrate_slot(
             let from_plaintext = sources
                 .iter()
                 .any(|(place, _)| matches!(place, Place::Plain(_)));
-            let receipt = super::marks::moving(slot, newest.floor(), || {
+            let receipt = super::marks::moving(slot, newest.lineage_serial(), || {
                 door.put(
                     newest,
                     Intent {
@@ -236,10 +236,10 @@ fn read_sources(
 
 /// Confirms that the state at home meets the ledger, and records it if it has moved or sources will go.
 fn vouch(slot: &Slot<'_>, stored: &Version, retiring: bool, accept: Option<Verdict>) -> Result<()> {
-    let floor = slot.floor()?;
+    let floor = slot.lineage_serial()?;
     let objection = floor
         .as_ref()
-        .and_then(|floor| floor.objection(&stored.floor()));
+        .and_then(|floor| floor.objection(&stored.lineage_serial()));
     if let Some(verdict) = objection.filter(|verdict| accept != Some(*verdict)) {
         let adopt = slot.command(
             "migrate",

@@ -7,7 +7,7 @@ use super::source::Source;
 use super::{Entry, Job, Report, orphans};
 use crate::error::{Result, error};
 use crate::pg::Table;
-use crate::state::{Standing, Verdict};
+use crate::state::{Provenance, Verdict};
 use crate::store::{Archive, Door, Intent, Location, Place, Slot, Version};
 use crate::threads;
 
@@ -98,7 +98,7 @@ fn restore_slot(
         .map(|place| door.read(&place).map(|found| (place, found)))
         .transpose()?;
     // A backup's record lists earlier backups, not every version, so it proves no fork.
-    version.state.descent.standing = Standing::Loose;
+    version.state.ancestry.provenance = Provenance::Unknown;
     entry.describe(&version);
     let cure = |error: crate::error::Error| match error.outcome() {
         verdict @ ("behind" | "forked" | "unrelated") => error.hint(format!(
@@ -140,13 +140,13 @@ fn restore_slot(
             door.admit(&version, Some(newest), intent).map_err(cure)?;
             let serial = newest
                 .serial
-                .max(slot.floor()?.map_or(0, |floor| floor.serial))
+                .max(slot.lineage_serial()?.map_or(0, |floor| floor.serial))
                 .saturating_add(1);
             entry.remark(format!("serial {} stored as {serial}", version.serial));
             let mut renumbered = Version::new(version.with_serial(serial)?, &version.label);
             present
                 .iter()
-                .for_each(|current| renumbered.state.adopt(current));
+                .for_each(|current| renumbered.state.add_parent(current));
             (version, intent.rollback) = (renumbered, true);
         }
     }

@@ -62,7 +62,7 @@ impl Source {
                 };
                 let known = |name: &String| {
                     job.slot(stack, name)
-                        .floor()
+                        .lineage_serial()
                         .is_ok_and(|floor| floor.is_some_and(|floor| floor.lineage == lineage))
                 };
                 names = vec![

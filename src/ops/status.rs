@@ -46,7 +46,7 @@ pub fn status(job: &Job<'_>) -> Report {
                     (entry.outcome, entry.hint) = (word, Some(cure.into()));
                 }
             }
-            let state = survey.newest.as_ref().map(|newest| newest.floor());
+            let state = survey.newest.as_ref().map(|newest| newest.lineage_serial());
             let unpulled =
                 remote.and_then(|remote| marks::check(slot, &remote.marks, state.as_ref()).err());
             survey

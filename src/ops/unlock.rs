@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Entry, Job, Report};
 use crate::error::{Error, Result, error};
 use crate::store::{Place, Slot};
-use crate::threads::{Patience, lock};
+use crate::threads::{LockTimeout, lock};
 
 /// Shows a question to the user, and tells whether they agree.
 pub type Confirm<'a> = &'a (dyn Fn(&str) -> Result<bool> + Sync);
@@ -69,7 +69,7 @@ fn unlock_row(
         return Ok(());
     }
     // A session takes a moment to end.
-    Patience::new(Duration::from_secs(5)).wait(|| {
+    LockTimeout::new(Duration::from_secs(5)).wait(|| {
         server
             .holders(table, &slot.workspace)?
             .first()

@@ -143,10 +143,10 @@ fn record(slot: &Slot<'_>, accept: Option<Verdict>) -> Result<()> {
     let Some(stored) = found.current().filter(|stored| !stored.is_placeholder()) else {
         return Ok(());
     };
-    let floor = slot.floor()?;
+    let floor = slot.lineage_serial()?;
     match floor
         .as_ref()
-        .and_then(|floor| floor.objection(&stored.floor()))
+        .and_then(|floor| floor.objection(&stored.lineage_serial()))
     {
         Some(verdict) if accept != Some(verdict) => {
             let adopt = slot.command("verify", &format!("--record --accept {}", verdict.name()));

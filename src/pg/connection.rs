@@ -120,14 +120,14 @@ impl Connection {
             }
         };
         // The server says nothing while it compresses and stores a large row.
-        let patience =
+        let seconds_allowed =
             self.timeout.as_secs() + steps.iter().map(size).sum::<usize>() as u64 / (4 << 20);
         let results = net::block_on(async {
             let mut all = pin!(futures_util::future::join_all(
                 steps.iter().map(|step| self.step(step))
             ));
             let (mut seen, mut silent) = (0, 0);
-            while silent < patience {
+            while silent < seconds_allowed {
                 if let Ok(results) = tokio::time::timeout(Duration::from_secs(1), &mut all).await {
                     return Ok(results);
                 }

@@ -266,10 +266,10 @@ fn url_pairs(url: &str) -> Result<Vec<(String, String)>> {
     }
     let (login, server) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (host, port) = server
-        .rsplit_once(':')
-        .filter(|_| !server.ends_with(']'))
-        .unwrap_or((server, ""));
+    let (host, port) = match server.rsplit_once(':') {
+        Some(parts) if !server.ends_with(']') => parts,
+        _ => (server, ""),
+    };
     let host = host.trim_start_matches('[').trim_end_matches(']');
     let decode = |(key, value): (&str, &str)| {
         let value = percent_decode_str(value)

@@ -63,7 +63,7 @@ impl Table {
         if stem.len() + SUFFIX.len() > NAME_LIMIT {
             let digest = Sha256::digest(&stem);
             stem.truncate(stem.floor_char_boundary(NAME_LIMIT - SUFFIX.len() - 8));
-            stem.extend(digest[..4].iter().map(|byte| format!("{byte:02x}")));
+            stem += &hex::encode(&digest[..4]);
         }
         Table {
             schema: self.schema.clone(),

@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use super::cipher::{DataKey, random};
 use super::metadata::{AgeEntry, Group, Keys, TransitEntry};
-use super::{Identities, Opened, Recipient, Recipients, shamir};
+use super::{Decrypted, Identities, Recipient, Recipients, shamir};
 use crate::error::{Context, Error, Kind, Result, error, some_of};
 use crate::threads::Memo;
 use crate::vault::{TransitKey, Vault};
@@ -31,10 +31,13 @@ impl Wrapped {
     }
 }
 
-impl Opened {
+impl Decrypted {
     /// The file's key, if another write may use it: tgstate drew it, for these recipients, less than `max_age` ago.
     pub fn reusable_key(&self, recipients: &Recipients, max_age: Duration) -> Option<Wrapped> {
-        let record = self.record.as_ref().filter(|_| self.is_for(recipients))?;
+        if !self.is_for(recipients) {
+            return None;
+        }
+        let record = self.record.as_ref()?;
         // A key from a clock that runs a little ahead is new; one from far in the future would never expire.
         let age = Timestamp::now().as_second().abs_diff(record.key_created);
         let keys = self.envelope.metadata.keys.clone();

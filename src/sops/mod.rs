@@ -4,20 +4,20 @@
 //! encrypted record that it ignores. Recipients and rules for writing never come from an encrypted file.
 
 mod cipher;
+mod decrypt;
+mod encrypt;
 mod identities;
 mod keys;
 mod metadata;
-mod open;
 mod path;
 mod recipients;
 mod rules;
-mod seal;
 mod shamir;
 
+pub use decrypt::{Decrypted, Envelope};
+pub use encrypt::{Previous, encrypt};
 pub use identities::{Identities, default_key_file};
 pub use keys::{Keyring, Wrapped};
 pub use metadata::{has_conflict_markers, is_encrypted};
-pub use open::{Envelope, Opened};
 pub use recipients::{Recipient, Recipients};
 pub use rules::{FILE as RULES_FILE, Rules};
-pub use seal::{Previous, seal};

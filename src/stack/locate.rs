@@ -297,8 +297,11 @@ fn backend(
             conn_str: text("conn_str")?.map(Secret::new),
             schema: name("schema_name", "terraform_remote_state")?,
             table: name("table_name", "states")?,
-            index: Some(name("index_name", "states_by_name")?)
-                .filter(|_| skips("skip_index_creation") != Ok(true)),
+            index: if skips("skip_index_creation")? {
+                None
+            } else {
+                Some(name("index_name", "states_by_name")?)
+            },
             create_schema: !skips("skip_schema_creation")?,
             create_table: !skips("skip_table_creation")?,
         }),
@@ -323,10 +326,8 @@ fn ask(dir: &Path) -> Result<Value, String> {
     let complained = String::from_utf8_lossy(&output.stderr)
         .lines()
         .any(|line| line.split(' ').take(2).any(|word| word == "ERROR"));
-    let config = serde_json::from_slice::<serde_json::Value>(&output.stdout)
-        .ok()
-        .filter(|_| output.status.success() && !complained);
-    config
-        .map(Value::from)
-        .ok_or_else(|| "fails too; run it in the stack's folder to see why".into())
+    match serde_json::from_slice::<serde_json::Value>(&output.stdout) {
+        Ok(config) if output.status.success() && !complained => Ok(config.into()),
+        _ => Err("fails too; run it in the stack's folder to see why".into()),
+    }
 }

@@ -100,12 +100,15 @@ impl Finder {
     }
 
     fn matching(&self, cwd: &Path, pattern: &str) -> Result<Vec<Folder>> {
+        if pattern.is_empty() {
+            return Err(self.no_match(pattern, &[])?);
+        }
         let paths = [cwd, &self.root].map(|base| fs::resolve(&base.join(pattern)));
         let dirs: Vec<&PathBuf> = paths
             .iter()
             .filter(|dir| dir.starts_with(&self.root) && dir.is_dir())
             .collect();
-        for dir in dirs.iter().filter(|_| !pattern.is_empty()) {
+        for dir in &dirs {
             let folder = Folder::read(dir)?;
             if self.is_stack(&folder) {
                 return Ok(vec![folder]);
@@ -131,7 +134,7 @@ impl Finder {
                 .hint("give the stack's path"));
         }
         if found.is_empty()
-            && let Some(dir) = dirs.first().filter(|_| !pattern.is_empty())
+            && let Some(dir) = dirs.first()
         {
             found = self.folders_below(dir)?;
         }

@@ -42,12 +42,8 @@ pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) ->
         .each_ref()
         .map(|parts| parts.as_ref().map(by_address).unwrap_or_default());
     // Providers copy a sensitive value into attributes that carry no mark.
-    let secrets = before
-        .values()
-        .chain(after.values())
-        .filter(|_| show_values)
-        .flat_map(|text| secrets(text))
-        .collect();
+    let texts = before.values().chain(after.values());
+    let secrets = show_values.then(|| texts.flat_map(|text| secrets(text)).collect());
     let addresses: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     let change = |address: &&str| {
         let pair = [before.get(address).copied(), after.get(address).copied()];
@@ -59,7 +55,7 @@ pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) ->
         };
         let listed = show_values || action == "changed";
         let attributes = if listed {
-            attributes(pair, as_f64, show_values.then_some(&secrets))
+            attributes(pair, as_f64, secrets.as_ref())
         } else {
             Vec::new()
         };
@@ -85,7 +81,11 @@ fn attributes(
     as_f64: bool,
     secrets: Option<&HashSet<String>>,
 ) -> Vec<Attribute> {
-    let marks: Vec<Path> = pair.into_iter().flatten().flat_map(marks).collect();
+    let marks: Vec<Path> = pair
+        .into_iter()
+        .flatten()
+        .flat_map(sensitive_paths)
+        .collect();
     let [before, after] = pair.map(|text| text.map(leaves).unwrap_or_default());
     let mut found = Vec::new();
     for path in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
@@ -155,7 +155,7 @@ fn leaves(text: &str) -> BTreeMap<Path, &str> {
 }
 
 /// The paths under which an instance or output holds sensitive values.
-fn marks(text: &str) -> Vec<Path> {
+fn sensitive_paths(text: &str) -> Vec<Path> {
     let fields = members(Some(text));
     let key = |name: &str| Step::Key(name.into());
     // Providers keep what they like in `private`, and a mark may name a map key that is itself secret.
@@ -194,7 +194,10 @@ fn covers(mark: &[Step], path: &[Step]) -> Option<usize> {
 fn secrets(text: &str) -> Vec<String> {
     let value_marks =
         |mark: &Path| matches!(&mark[0], Step::Key(key) if key == "attributes" || key == "value");
-    let marks: Vec<_> = marks(text).into_iter().filter(value_marks).collect();
+    let marks: Vec<_> = sensitive_paths(text)
+        .into_iter()
+        .filter(value_marks)
+        .collect();
     let leaves = if marks.is_empty() {
         BTreeMap::new()
     } else {

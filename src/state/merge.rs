@@ -78,8 +78,8 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
         &object(&our_parts.root, &replaced),
         &Layout::detect(ours.text()),
     )?)?;
-    merged.adopt(ours);
-    merged.adopt(theirs);
+    merged.add_parent(ours);
+    merged.add_parent(theirs);
     Ok(Merged::Clean(merged))
 }
 

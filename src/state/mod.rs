@@ -2,7 +2,7 @@
 //!
 //! A [`State`] is valid JSON that an engine could have written, and its text is never altered.
 
-mod descent;
+mod ancestry;
 pub mod diff;
 pub mod merge;
 mod parts;
@@ -10,9 +10,9 @@ mod verdict;
 
 use std::sync::{Arc, OnceLock};
 
-pub use descent::{Descent, Id, Mark, Relation, Standing};
+pub use ancestry::{Ancestry, Id, Provenance, Relation, VersionId};
 pub use parts::Parts;
-pub use verdict::{Floor, Verdict, judge};
+pub use verdict::{LineageSerial, Verdict, judge};
 
 use crate::error::{Result, error};
 use crate::json;
@@ -26,7 +26,7 @@ pub struct State {
     pub opaque: bool,
     /// Stock sops has been over it, so its numbers may have lost digits.
     pub rounded: bool,
-    pub descent: Descent,
+    pub ancestry: Ancestry,
     id: OnceLock<Id>,
 }
 
@@ -67,7 +67,7 @@ impl State {
             serial,
             opaque,
             rounded: false,
-            descent: Descent::default(),
+            ancestry: Ancestry::default(),
             id: OnceLock::new(),
         })
     }
@@ -85,12 +85,12 @@ impl State {
         self.id.get_or_init(|| id);
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark(self.serial, self.id())
+    pub fn version_id(&self) -> VersionId {
+        VersionId(self.serial, self.id())
     }
 
-    pub fn floor(&self) -> Floor {
-        Floor {
+    pub fn lineage_serial(&self) -> LineageSerial {
+        LineageSerial {
             lineage: self.lineage.clone(),
             serial: self.serial,
         }
@@ -163,15 +163,17 @@ impl State {
 
     /// The same text under another serial.
     pub fn with_serial(&self, serial: u64) -> Result<Self> {
-        let old = json::get(&json::members(&self.text)?, "serial").filter(|_| !self.opaque);
-        let old = old.ok_or_else(|| error!("this state cannot be given a new serial"))?;
+        let old = match json::get(&json::members(&self.text)?, "serial") {
+            Some(old) if !self.opaque => old,
+            _ => return Err(error!("this state cannot be given a new serial")),
+        };
         let (before, rest) = self.text.split_at(json::offset(&self.text, old));
         let text = format!("{before}{serial}{}", &rest[old.len()..]).into();
         Ok(Self {
             text,
             serial,
             lineage: self.lineage.clone(),
-            descent: self.descent.clone(),
+            ancestry: self.ancestry.clone(),
             id: OnceLock::new(),
             ..*self
         })

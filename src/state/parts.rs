@@ -32,10 +32,10 @@ const DEPOSED: &str = " (deposed ";
 impl Item<'_> {
     /// The address that a deposed object shares with the instance that replaces it.
     pub fn live_address(&self) -> &str {
-        self.address
-            .rsplit_once(DEPOSED)
-            .filter(|_| self.address.ends_with(')'))
-            .map_or(&self.address, |split| split.0)
+        match self.address.rsplit_once(DEPOSED) {
+            Some((live, _)) if self.address.ends_with(')') => live,
+            _ => &self.address,
+        }
     }
 }
 

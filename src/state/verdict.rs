@@ -31,14 +31,14 @@ impl Verdict {
 
 /// The lineage that a state must have, and its lowest acceptable serial.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Floor {
+pub struct LineageSerial {
     pub lineage: String,
     pub serial: u64,
 }
 
-impl Floor {
+impl LineageSerial {
     /// How `found` fails to meet this floor, if it does.
-    pub fn objection(&self, found: &Floor) -> Option<Verdict> {
+    pub fn objection(&self, found: &LineageSerial) -> Option<Verdict> {
         if found.lineage != self.lineage {
             return Some(Verdict::Unrelated);
         }
@@ -46,13 +46,13 @@ impl Floor {
     }
 }
 
-pub fn judge(incoming: &State, current: Option<&State>, ledger: Option<&Floor>) -> Verdict {
+pub fn judge(incoming: &State, current: Option<&State>, ledger: Option<&LineageSerial>) -> Verdict {
     if current.is_some_and(|current| current.same_as(incoming)) {
         return Verdict::Same;
     }
     let Some(current) = current.filter(|current| !current.is_placeholder()) else {
         return ledger
-            .and_then(|floor| floor.objection(&incoming.floor()))
+            .and_then(|floor| floor.objection(&incoming.lineage_serial()))
             .unwrap_or(Verdict::Create);
     };
     if incoming.lineage != current.lineage {
@@ -75,7 +75,7 @@ pub fn judge(incoming: &State, current: Option<&State>, ledger: Option<&Floor>) 
 mod tests {
     use super::Verdict::*;
     use super::*;
-    use crate::state::Standing;
+    use crate::state::Provenance;
 
     fn state(lineage: &str, serial: u64, names: &str) -> State {
         let resource =
@@ -87,18 +87,18 @@ mod tests {
         .unwrap()
     }
 
-    fn child(parent: &State, serial: u64, names: &str, standing: Standing) -> State {
+    fn child(parent: &State, serial: u64, names: &str, provenance: Provenance) -> State {
         let mut child = state(&parent.lineage, serial, names);
-        child.adopt(parent);
-        child.descent.standing = standing;
+        child.add_parent(parent);
+        child.ancestry.provenance = provenance;
         child
     }
 
     #[test]
     fn each_row_of_the_table() {
         let base = state("l", 5, "a");
-        let floor = base.floor();
-        let stored = child(&base, 6, "ab", Standing::Stored);
+        let floor = base.lineage_serial();
+        let stored = child(&base, 6, "ab", Provenance::Stored);
         let laid_out = State::parse(base.text().replace(',', ", ").replacen(
             '{',
             r#"{"terraform_version":"9","#,
@@ -117,21 +117,21 @@ mod tests {
             ),
             (base.clone(), Some(state("other", 2, "")), None, Unrelated),
             (
-                child(&base, 7, "abc", Standing::Edited),
+                child(&base, 7, "abc", Provenance::Edited),
                 Some(stored.clone()),
                 None,
                 Forked,
             ),
             (
                 stored.clone(),
-                Some(child(&base, 7, "abc", Standing::Stored)),
+                Some(child(&base, 7, "abc", Provenance::Stored)),
                 None,
                 Forked,
             ),
             (base.clone(), Some(stored.clone()), None, Behind),
             (
                 base.clone(),
-                Some(child(&base, 5, "ab", Standing::Edited)),
+                Some(child(&base, 5, "ab", Provenance::Edited)),
                 None,
                 Behind,
             ),
@@ -139,7 +139,7 @@ mod tests {
             (state("l", 6, "b"), Some(base.clone()), None, Forked),
             (state("l", 6, "ab"), Some(base.clone()), None, Advance),
             (
-                child(&stored, 7, "", Standing::Edited),
+                child(&stored, 7, "", Provenance::Edited),
                 Some(base.clone()),
                 None,
                 Advance,
@@ -159,7 +159,7 @@ mod tests {
     fn only_a_descendant_advances() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut family = vec![(
-            child(&state("l", 2, "a"), 3, "a", Standing::Stored),
+            child(&state("l", 2, "a"), 3, "a", Provenance::Stored),
             vec![0],
         )];
         for index in 1..60 {
@@ -173,7 +173,7 @@ mod tests {
                 parent,
                 parent.serial + rng.u64(1..4),
                 &names,
-                Standing::Stored,
+                Provenance::Stored,
             );
             family.push((next, [line.clone(), vec![index]].concat()));
         }

@@ -16,7 +16,7 @@ use super::place::Note;
 use super::{Slot, Version};
 use crate::error::{Context, Result};
 use crate::fs::{self, Staged};
-use crate::state::{Mark, Relation, Standing, State, Verdict};
+use crate::state::{Provenance, Relation, State, Verdict, VersionId};
 
 const FORMAT: u32 = 1;
 
@@ -48,13 +48,13 @@ impl Base {
             .map(|header| Self { path, header })
     }
 
-    fn mark(&self) -> Mark {
-        Mark(self.header.serial, self.header.note.id)
+    fn version_id(&self) -> VersionId {
+        VersionId(self.header.serial, self.header.note.id)
     }
 
     /// Whether a state is this base or descends from it.
     fn leads_to(&self, state: &State) -> bool {
-        state.descent.ancestors.contains(&self.mark())
+        state.ancestry.ancestors.contains(&self.version_id())
             || state.serial == self.header.serial && state.id() == self.header.note.id
     }
 
@@ -107,13 +107,13 @@ impl Slot<'_> {
             return;
         };
         if base.leads_to(state) {
-            (state.descent.ancestors, state.descent.standing) =
-                (base.header.note.ancestors, Standing::Stored);
+            (state.ancestry.ancestors, state.ancestry.provenance) =
+                (base.header.note.ancestors, Provenance::Stored);
         } else if state.serial >= base.header.serial {
             state
-                .descent
-                .adopt(base.mark(), &base.header.note.ancestors);
-            state.descent.standing = Standing::Edited;
+                .ancestry
+                .add_parent(base.version_id(), &base.header.note.ancestors);
+            state.ancestry.provenance = Provenance::Edited;
         }
     }
 
@@ -133,8 +133,8 @@ impl Slot<'_> {
     /// Makes an encrypted version the base of a plaintext that already is that version.
     pub(super) fn record_base(&self, plaintext: &Path, version: &Version) -> Result<()> {
         let recorded = self.settle_base(plaintext)?.is_some_and(|base| {
-            base.mark() == version.mark()
-                && base.header.note.ancestors.len() >= version.descent.ancestors.len()
+            base.version_id() == version.version_id()
+                && base.header.note.ancestors.len() >= version.ancestry.ancestors.len()
         });
         if recorded {
             Ok(())

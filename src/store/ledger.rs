@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::error::{Result, error};
-use crate::state::Floor;
+use crate::state::LineageSerial;
 use crate::threads::lock;
 use crate::{fs, sops, yaml};
 
@@ -54,8 +54,8 @@ pub struct Former {
 }
 
 impl Entry {
-    pub fn floor(&self) -> Floor {
-        Floor {
+    pub fn lineage_serial(&self) -> LineageSerial {
+        LineageSerial {
             lineage: self.lineage.clone(),
             serial: self.serial,
         }

@@ -10,8 +10,8 @@ use super::{Location, Repo};
 use crate::error::{Error, Result, error};
 use crate::fs;
 use crate::pg::Table;
-use crate::sops::{self, Envelope, Opened};
-use crate::state::{Descent, Id, Mark, Standing, State};
+use crate::sops::{self, Decrypted, Envelope};
+use crate::state::{Ancestry, Id, Provenance, State, VersionId};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
@@ -128,9 +128,9 @@ impl Repo {
                 .and_then(|record| Note::deserialize(&record.note).ok());
             note.iter().for_each(|note| state.assume_id(note.id));
             state.rounded = !opened.exact;
-            state.descent = Descent {
+            state.ancestry = Ancestry {
                 ancestors: note.map(|note| note.ancestors).unwrap_or_default(),
-                standing: Standing::Stored,
+                provenance: Provenance::Stored,
             };
             Ok(Version {
                 sealed: Some(Arc::new(opened)),
@@ -145,14 +145,14 @@ impl Repo {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Note {
     pub id: Id,
-    pub ancestors: Vec<Mark>,
+    pub ancestors: Vec<VersionId>,
 }
 
 impl Note {
     pub fn of(state: &State) -> Self {
         Self {
             id: state.id(),
-            ancestors: state.descent.ancestors.clone(),
+            ancestors: state.ancestry.ancestors.clone(),
         }
     }
 }
@@ -162,7 +162,7 @@ impl Note {
 pub struct Version {
     pub state: State,
     /// The ciphertext that it came from.
-    pub sealed: Option<Arc<Opened>>,
+    pub sealed: Option<Arc<Decrypted>>,
     /// The encrypted file in the work tree that it came from, whose git history may show its ancestors.
     pub(super) file: Option<PathBuf>,
     /// What messages call it.

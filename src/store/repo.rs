@@ -13,7 +13,7 @@ use crate::hcl::Loader;
 use crate::pg::Server;
 use crate::sops::{self, Keyring, Rules};
 use crate::stack::{Finder, Stack};
-use crate::threads::{Memo, Patience};
+use crate::threads::{LockTimeout, Memo};
 use crate::vault::{Login, Vault};
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
@@ -33,7 +33,7 @@ pub struct Repo {
     pub git: Option<Git>,
     pub config: Config,
     pub options: Options,
-    pub patience: Patience,
+    pub patience: LockTimeout,
     pub finder: Finder,
     pub ignore: Arc<Ignore>,
     pub vault: Arc<Vault>,
@@ -64,7 +64,7 @@ impl Repo {
         let (rules, servers, locks, blobs) = Default::default();
         Ok(Self {
             finder: Finder::new(&root, loader, &config.exclude, ignore.clone(), config::FILE)?,
-            patience: Patience::new(options.lock_timeout),
+            patience: LockTimeout::new(options.lock_timeout),
             keyring: Keyring::new(vault.clone()),
             ledger: Ledger::new(&root),
             root,
@@ -180,7 +180,7 @@ impl Repo {
         }
         // Each holder is done within milliseconds, so even `--lock-timeout 0` waits for this lock.
         self.ledger.save(|| {
-            Patience::new(Duration::from_mins(1))
+            LockTimeout::new(Duration::from_mins(1))
                 .wait(|| self.try_lock(&self.root.join(ledger::FILE)))
         })
     }

@@ -7,8 +7,8 @@ use super::place::Note;
 use super::{Slot, Version, encrypted_path};
 use crate::error::{Context, Error, Kind, Result, error};
 use crate::notice::warning;
-use crate::sops::{self, Opened, Previous, RULES_FILE, Recipient, Recipients, Rules, Wrapped};
-use crate::state::{Standing, State};
+use crate::sops::{self, Decrypted, Previous, RULES_FILE, Recipient, Recipients, Rules, Wrapped};
+use crate::state::{Provenance, State};
 use crate::vault::TransitKey;
 use crate::{env, fs};
 
@@ -109,7 +109,7 @@ impl Slot<'_> {
         }
     }
 
-    pub(super) fn seal_copy(&self, state: &State) -> Result<Option<Arc<Opened>>> {
+    pub(super) fn seal_copy(&self, state: &State) -> Result<Option<Arc<Decrypted>>> {
         let Some(recipients) = self.copy_recipients()? else {
             return Ok(None);
         };
@@ -126,7 +126,7 @@ impl Slot<'_> {
     /// The key for a write over `old`. `None` in a dry run.
     pub(super) fn key_for(
         &self,
-        old: Option<&Opened>,
+        old: Option<&Decrypted>,
         refresh: Refresh,
     ) -> Result<Option<Wrapped>> {
         let recipients = self.recipients()?;
@@ -173,7 +173,7 @@ impl Slot<'_> {
     fn draw_key(
         &self,
         recipients: &Recipients,
-        old: Option<&Opened>,
+        old: Option<&Decrypted>,
         despite_denial: bool,
     ) -> Result<Wrapped> {
         let key_for = |recipients: &Recipients| {
@@ -206,7 +206,7 @@ impl Slot<'_> {
             .filter(|(_, opened)| opened.has_key(key))
             .map(|(current, opened)| Previous {
                 plaintext: current.text(),
-                opened,
+                decrypted: opened,
                 owners: current.parts().owners(),
                 new_owners: incoming.parts().owners(),
             });
@@ -214,7 +214,7 @@ impl Slot<'_> {
             sealed: Some(seal(incoming, key, previous)?),
             ..incoming.clone()
         };
-        sealed.state.descent.standing = Standing::Stored;
+        sealed.state.ancestry.provenance = Provenance::Stored;
         let lost = old
             .map(|(_, opened)| opened.envelope.recipients().beyond(&key.recipients()))
             .unwrap_or_default();
@@ -225,7 +225,7 @@ impl Slot<'_> {
     }
 }
 
-fn seal(state: &State, key: &Wrapped, previous: Option<Previous<'_>>) -> Result<Arc<Opened>> {
+fn seal(state: &State, key: &Wrapped, previous: Option<Previous<'_>>) -> Result<Arc<Decrypted>> {
     let note = || serde_json::to_value(Note::of(state)).context("cannot write the record");
-    sops::seal(state.text(), key, previous, note).map(Arc::new)
+    sops::encrypt(state.text(), key, previous, note).map(Arc::new)
 }

@@ -9,7 +9,7 @@ use crate::error::{Error, Result, some_of};
 use crate::fs;
 use crate::pg::{Creation, Server, Table};
 use crate::stack::{Backend, DEFAULT_WORKSPACE, Files, Pg, Stack};
-use crate::state::{self, Floor, State, Verdict};
+use crate::state::{self, LineageSerial, State, Verdict};
 
 /// How many of a file's commits are searched for an ancestor.
 pub const HISTORY_DEPTH: usize = 1000;
@@ -162,8 +162,8 @@ impl<'a> Slot<'a> {
         Ok(None)
     }
 
-    pub fn floor(&self) -> Result<Option<Floor>> {
-        Ok(self.entry()?.map(|entry| entry.floor()))
+    pub fn lineage_serial(&self) -> Result<Option<LineageSerial>> {
+        Ok(self.entry()?.map(|entry| entry.lineage_serial()))
     }
 
     /// Whether the ledger has the state where the HCL does.
@@ -249,7 +249,7 @@ impl<'a> Slot<'a> {
         &self,
         incoming: &Version,
         current: Option<&Version>,
-        floor: Option<&Floor>,
+        floor: Option<&LineageSerial>,
     ) -> Verdict {
         let verdict = state::judge(incoming, current.map(|current| &current.state), floor);
         match current {
@@ -281,12 +281,12 @@ impl<'a> Slot<'a> {
             let versions = log.iter().filter_map(|revision| {
                 self.repo.version(text(&revision.blob)?, String::new()).ok()
             });
-            let has_gap = |version: &Version| !version.descent.reaches(older.serial);
+            let has_gap = |version: &Version| !version.ancestry.reaches(older.serial);
             let mut gap = has_gap(newer);
             Some(versions.take(HISTORY_DEPTH).any(|version| {
                 gap |= version.serial > older.serial
                     && has_gap(&version)
-                    && newer.descent.ancestors.contains(&version.mark());
+                    && newer.ancestry.ancestors.contains(&version.version_id());
                 gap && version.same_as(older)
             }))
         };
@@ -306,13 +306,13 @@ pub fn refusal(
     verdict: Verdict,
     incoming: &Version,
     current: Option<&Version>,
-    floor: Option<&Floor>,
+    floor: Option<&LineageSerial>,
 ) -> Error {
     let current = current.filter(|current| !current.is_placeholder());
     let (label, floor) = current.map_or((LEDGER, floor.cloned()), |current| {
-        (&current.label, Some(current.floor()))
+        (&current.label, Some(current.lineage_serial()))
     });
-    let Floor { lineage, serial } = floor.unwrap_or_else(|| incoming.floor());
+    let LineageSerial { lineage, serial } = floor.unwrap_or_else(|| incoming.lineage_serial());
     let ours = format!("{} (serial {})", incoming.label, incoming.serial);
     let mut message = match verdict {
         Verdict::Unrelated => {

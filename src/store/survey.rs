@@ -70,7 +70,7 @@ impl Slot<'_> {
         if local {
             self.survey_files(&mut survey);
         }
-        let floor = self.floor()?;
+        let floor = self.lineage_serial()?;
         let real = survey
             .newest
             .as_ref()
@@ -78,7 +78,7 @@ impl Slot<'_> {
         let objection = floor
             .as_ref()
             .zip(real)
-            .and_then(|(floor, newest)| floor.objection(&newest.floor()));
+            .and_then(|(floor, newest)| floor.objection(&newest.lineage_serial()));
         let (readable, vacant) = (
             survey.copies.iter().all(|copy| copy.found.is_ok()),
             real.is_none(),
@@ -282,8 +282,8 @@ impl Slot<'_> {
     /// Whether a leftover has nothing to give: the stored state meets the ledger, and the leftover is not past it.
     pub fn is_spent(&self, leftover: &Version, stored: &Version) -> Result<bool> {
         let Some(floor) = self
-            .floor()?
-            .filter(|floor| floor.objection(&stored.floor()).is_none())
+            .lineage_serial()?
+            .filter(|floor| floor.objection(&stored.lineage_serial()).is_none())
         else {
             return Ok(leftover.is_placeholder());
         };

@@ -118,10 +118,10 @@ impl Vault {
                         .hint("run `vault login`"),
                     failure => failure.explain("read", LOOKUP),
                 })?;
-        Ok(data["data"]["ttl"]
-            .as_u64()
-            .filter(|_| data["data"]["renewable"] == true)
-            .map(Duration::from_secs))
+        if data["data"]["renewable"] != true {
+            return Ok(None);
+        }
+        Ok(data["data"]["ttl"].as_u64().map(Duration::from_secs))
     }
 
     /// Extends the token, and returns the time left to it.

@@ -61,11 +61,15 @@ impl Vault {
                     .as_str()
                     .ok_or_else(|| error!("the secret at {path} has no `{name}` field"))
             };
-            let lease = answer["lease_id"]
-                .as_str()
-                .filter(|_| answer["renewable"] == true)
-                .map(String::from);
-            let lease = lease.zip(answer["lease_duration"].as_u64().map(Duration::from_secs));
+            let lease = match (
+                answer["lease_id"].as_str(),
+                answer["lease_duration"].as_u64(),
+            ) {
+                (Some(id), Some(seconds)) if answer["renewable"] == true => {
+                    Some((id.into(), Duration::from_secs(seconds)))
+                }
+                _ => None,
+            };
             Ok(Credentials {
                 username: field("username")?.into(),
                 password: Secret::new(field("password")?),

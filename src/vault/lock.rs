@@ -13,13 +13,13 @@ use super::{Failure, Vault};
 use crate::env;
 use crate::error::{Error, Result, error};
 use crate::notice::warning;
-use crate::state::Floor;
+use crate::state::LineageSerial;
 
 /// A lock that has not been renewed for this long is free.
 const STALE_SECONDS: i64 = 30 * 60;
 
 /// The newest state of each workspace that a holder has left.
-pub type Marks = BTreeMap<String, Floor>;
+pub type Marks = BTreeMap<String, LineageSerial>;
 
 /// The lineage in the mark of a state that has left Tier 0.
 pub const MOVED: &str = "moved to PostgreSQL";
@@ -142,7 +142,7 @@ impl Lock<'_> {
         });
         let mark = |key: &String| {
             let suffix = key.strip_prefix("lineage")?;
-            let floor = Floor {
+            let floor = LineageSerial {
                 lineage: text(key)?,
                 serial: text(&format!("serial{suffix}"))?.parse().ok()?,
             };

@@ -109,14 +109,14 @@ fn finish_file(
         && before
             .state
             .as_ref()
-            .is_none_or(|floor| floor.objection(&state.floor()).is_none())
+            .is_none_or(|floor| floor.objection(&state.lineage_serial()).is_none())
     {
         locks
             .iter()
-            .for_each(|locks| locks.set_mark(slot, Some(state.floor())));
+            .for_each(|locks| locks.set_mark(slot, Some(state.lineage_serial())));
     }
     // A run that changed nothing changes no tracked file.
-    let recording = if before.state == Some(state.floor()) && !before.had_plaintext {
+    let recording = if before.state == Some(state.lineage_serial()) && !before.had_plaintext {
         Recording::Leave
     } else {
         Recording::Enter
@@ -163,7 +163,7 @@ fn finish_row(slot: &Slot<'_>, entry: &mut Entry, before: Before, failed: bool) 
         .map_err(|error| error.within("the state could not be entered in the ledger"))?;
     if let Some(state) = found
         .current()
-        .filter(|state| !state.is_placeholder() && before.state != Some(state.floor()))
+        .filter(|state| !state.is_placeholder() && before.state != Some(state.lineage_serial()))
     {
         slot.enter(state)?;
         entry.describe(state);
@@ -179,7 +179,7 @@ fn check_errored(slot: &Slot<'_>) -> Result<()> {
     let Some(file) = slot.errored()?.pop() else {
         return Ok(());
     };
-    fs::restrict(&file)?;
+    fs::make_private(&file)?;
     slot.repo.hide(&file)?;
     Err(slot.errored_refusal(&file))
 }

@@ -53,7 +53,7 @@ impl Run<'_> {
                 .newest
                 .as_ref()
                 .filter(|newest| !newest.is_placeholder())
-                .map(|newest| newest.floor());
+                .map(|newest| newest.lineage_serial());
             survey
                 .dangers
                 .first()

@@ -19,9 +19,9 @@ const STOPPING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
 pub(super) struct Signals(signal_hook::iterator::Signals);
 
-struct Witness(Option<Child>);
+struct SignalProbe(Option<Child>);
 
-impl Witness {
+impl SignalProbe {
     fn start() -> Self {
         let mut shell = Command::new("/bin/sh");
         Self(
@@ -51,7 +51,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for SignalProbe {
     fn drop(&mut self) {
         self.0.iter_mut().for_each(|shell| drop(shell.wait()));
     }
@@ -71,7 +71,7 @@ impl Signals {
 
     /// Runs the command to its end, and returns its exit code as a shell would.
     pub fn supervise(&mut self, command: &mut Command) -> Result<u8> {
-        let mut witness = Witness::start();
+        let mut witness = SignalProbe::start();
         if SIGNAL.load(Ordering::Relaxed) != 0 {
             return Err(error!("interrupted before the command started"));
         }

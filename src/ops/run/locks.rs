@@ -9,7 +9,7 @@ use crate::error::{Kind, Result, error};
 use crate::fs::{LockFile, LockGuard};
 use crate::notice::{note, warning};
 use crate::stack::Stack;
-use crate::state::Floor;
+use crate::state::LineageSerial;
 use crate::store::{Repo, Slot};
 use crate::threads::lock;
 use crate::vault::{Lock, Marks};
@@ -166,7 +166,7 @@ impl<'a> Locks<'a> {
             .unwrap_or_default()
     }
 
-    pub fn set_mark(&self, slot: &Slot<'_>, state: Option<Floor>) {
+    pub fn set_mark(&self, slot: &Slot<'_>, state: Option<LineageSerial>) {
         if let Some(remote) = lock(&self.remote).get_mut(&slot.stack.path) {
             remote.marks.remove(&slot.workspace);
             remote

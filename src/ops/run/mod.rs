@@ -21,7 +21,7 @@ use crate::env;
 use crate::error::{Result, error};
 use crate::fs::LockFile;
 use crate::stack::Stack;
-use crate::state::Floor;
+use crate::state::LineageSerial;
 use crate::store::{self, Place, Repo, Slot};
 use crate::threads::lock;
 
@@ -43,7 +43,7 @@ const LOCKING: [&str; 11] = [
 /// What a workspace looked like before the command.
 #[derive(Clone, Default)]
 struct Before {
-    state: Option<Floor>,
+    state: Option<LineageSerial>,
     had_plaintext: bool,
     backups: Vec<PathBuf>,
     /// The session that held the row's lock.

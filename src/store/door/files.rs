@@ -52,9 +52,9 @@ impl Door<'_> {
             .clone();
         match current.filter(|current| current.lineage == next.lineage) {
             Some(current) if unchanged.is_some() => {
-                next.state.descent.inherit(&current.descent.ancestors)
+                next.state.ancestry.inherit(&current.ancestry.ancestors)
             }
-            Some(current) => next.state.adopt(current),
+            Some(current) => next.state.add_parent(current),
             None => {}
         }
         let Some(key) = slot.key_for(old, intent.refresh)? else {
@@ -154,7 +154,7 @@ impl Door<'_> {
             .iter()
             .map(|file| file.as_path())
             .chain([path])
-            .try_for_each(fs::restrict)
+            .try_for_each(fs::make_private)
     }
 
     /// Keeps the sides of a git conflict, and has the next write to the file take `sides[0]` for what it holds.

@@ -136,7 +136,7 @@ impl<'a> Door<'a> {
         let vacant = current.is_none_or(|current| current.is_placeholder());
         let raises = intent.recording == Recording::Raise && intent.accept.is_none();
         let floor = if vacant || raises {
-            self.slot.floor()?
+            self.slot.lineage_serial()?
         } else {
             None
         };
@@ -155,7 +155,7 @@ impl<'a> Door<'a> {
         let short = floor
             .as_ref()
             .filter(|_| raises)
-            .and_then(|floor| floor.objection(&incoming.floor()));
+            .and_then(|floor| floor.objection(&incoming.lineage_serial()));
         short.map_or(Ok(verdict), |verdict| {
             Err(refusal(verdict, incoming, None, floor.as_ref()))
         })
@@ -166,7 +166,7 @@ impl<'a> Door<'a> {
         let floor = if intent.recording == Recording::Leave {
             None
         } else {
-            self.slot.floor()?
+            self.slot.lineage_serial()?
         };
         let receipt = match place {
             Place::Row(table) => self.write_row(table, incoming, intent)?,
@@ -181,7 +181,7 @@ impl<'a> Door<'a> {
         match (
             floor
                 .as_ref()
-                .and_then(|floor| floor.objection(&stored.floor())),
+                .and_then(|floor| floor.objection(&stored.lineage_serial())),
             intent.recording,
         ) {
             (Some(verdict), _) if intent.accept == Some(verdict) || receipt.verdict.refuses() => {
@@ -230,7 +230,7 @@ impl<'a> Door<'a> {
             && self.admit(&incoming, Some(working), intent)? != Verdict::Same
             && working.lineage == incoming.lineage
         {
-            incoming.state.adopt(working);
+            incoming.state.add_parent(working);
         }
         let mut receipt = self.write(
             &home,

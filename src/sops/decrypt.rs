@@ -19,7 +19,7 @@ pub struct Envelope {
 }
 
 /// An encrypted document that has been decrypted and found whole.
-pub struct Opened {
+pub struct Decrypted {
     pub envelope: Envelope,
     pub record: Option<Record>,
     /// Whether the plaintext has every digit that was encrypted. Stock sops rounds numbers, except in its binary store.
@@ -44,7 +44,7 @@ impl Envelope {
     }
 
     /// Returns the plaintext.
-    pub fn open(self, keyring: &Keyring) -> Result<(String, Opened)> {
+    pub fn open(self, keyring: &Keyring) -> Result<(String, Decrypted)> {
         let key = keyring.unwrap(&self.metadata.keys)?;
         let (bytes, record) = self.decrypt(&key, true)?;
         let mut plaintext = String::from_utf8(bytes)
@@ -61,7 +61,7 @@ impl Envelope {
         }
         Ok((
             plaintext,
-            Opened {
+            Decrypted {
                 envelope: self,
                 record,
                 exact,

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::cipher::Cipher;
 use super::metadata::{Metadata, RECORD_FORMAT, Record, digest_text};
 use super::path::{Mac, Path, bool_text};
-use super::{Envelope, Opened, Wrapped};
+use super::{Decrypted, Envelope, Wrapped};
 use crate::error::{Context, Kind as ErrorKind, Result, error};
 use crate::fs;
 use crate::json::{self, Kind, Layout, Reader, Spacing, Token, Writer};
@@ -27,21 +27,21 @@ pub type Owners = Vec<(usize, String)>;
 /// owner, keeps its ciphertext.
 pub struct Previous<'a> {
     pub plaintext: &'a str,
-    pub opened: &'a Opened,
+    pub decrypted: &'a Decrypted,
     pub owners: Owners,
     pub new_owners: Owners,
 }
 
-pub fn seal(
+pub fn encrypt(
     plaintext: &str,
     key: &Wrapped,
     previous: Option<Previous<'_>>,
     note: impl FnOnce() -> Result<serde_json::Value> + Send,
-) -> Result<Opened> {
+) -> Result<Decrypted> {
     let layout = Layout::detect(plaintext);
     let mut cipher = Cipher::new(&key.key);
     let ((mut writer, mac, literals), (digest, note)) = crate::threads::both(
-        || encrypt(plaintext, &layout, &mut cipher, previous.as_ref()),
+        || encrypt_values(plaintext, &layout, &mut cipher, previous.as_ref()),
         || Ok((digest_text(Sha256::new_with_prefix(plaintext)), note()?)),
     )?;
     drop(previous);
@@ -83,7 +83,7 @@ pub fn seal(
         let envelope = Envelope::parse(text)?;
         match envelope.decrypt(&key.key, false) {
             Ok(_) => {
-                return Ok(Opened {
+                return Ok(Decrypted {
                     envelope,
                     record: Some(record),
                     exact: true,
@@ -108,7 +108,7 @@ pub fn seal(
 type Literals = Vec<(usize, String)>;
 
 /// Encrypts all but the closing brace.
-fn encrypt(
+fn encrypt_values(
     plaintext: &str,
     layout: &Layout,
     cipher: &mut Cipher,
@@ -120,7 +120,9 @@ fn encrypt(
         (Reader::new(plaintext), Path::default(), Mac::new(false));
     let (mut literals, mut leaves) = (Literals::new(), 0);
     let (mut unescaped, mut respelled) = (String::new(), Vec::new());
-    while let Some(token) = reader.next()?.filter(|_| reader.depth() > 0) {
+    while let Some(token) = reader.next()?
+        && reader.depth() > 0
+    {
         path.follow(&token, |_| false);
         if !is_secret(&token) {
             writer.token(token.kind, token.raw);
@@ -195,18 +197,20 @@ struct Reusable<'a> {
 impl<'a> Reusable<'a> {
     /// Walks the old plaintext and its ciphertext in step, since they have one shape.
     fn index(previous: &'a Previous<'a>) -> Result<Self> {
-        let (mut plain, mut sealed) = (
+        let (mut plain, mut encrypted) = (
             Reader::new(previous.plaintext),
-            Reader::new(&previous.opened.envelope.text),
+            Reader::new(&previous.decrypted.envelope.text),
         );
         let (hasher, mut path, mut leaves) = (RandomState::new(), Path::default(), Vec::new());
-        while let Some(token) = plain.next()?.filter(|_| plain.depth() > 0) {
-            let mut old = sealed.expect()?;
-            if old.kind == Kind::Key && sealed.depth() == 1 && old.inner() == "sops" {
-                old = sealed
+        while let Some(token) = plain.next()?
+            && plain.depth() > 0
+        {
+            let mut old = encrypted.expect()?;
+            if old.kind == Kind::Key && encrypted.depth() == 1 && old.inner() == "sops" {
+                old = encrypted
                     .expect()
-                    .and_then(|first| sealed.rest_of(first))
-                    .and_then(|_| sealed.expect())?;
+                    .and_then(|first| encrypted.rest_of(first))
+                    .and_then(|_| encrypted.expect())?;
             }
             path.follow(&token, |_| false);
             // A value that the old file left in clear must not stay so.

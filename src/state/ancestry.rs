@@ -50,9 +50,7 @@ impl Id {
 /// Twelve hex digits: enough to name a version among those of one stack.
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0[..6]
-            .iter()
-            .try_for_each(|byte| write!(f, "{byte:02x}"))
+        f.write_str(&hex::encode(&self.0[..6]))
     }
 }
 
@@ -77,14 +75,14 @@ impl TryFrom<String> for Id {
 
 /// A version's serial and id.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Mark(pub u64, pub Id);
+pub struct VersionId(pub u64, pub Id);
 
 /// Whether other versions would know of this one.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Standing {
+pub enum Provenance {
     /// Nothing is known of where it came from.
     #[default]
-    Loose,
+    Unknown,
     /// It has been stored encrypted, so the record of any descendant lists it.
     Stored,
     /// A plaintext that has changed since its base, so no stored version descends from it.
@@ -92,20 +90,20 @@ pub enum Standing {
 }
 
 #[derive(Clone, Default)]
-pub struct Descent {
+pub struct Ancestry {
     /// Newest first.
-    pub ancestors: Vec<Mark>,
-    pub standing: Standing,
+    pub ancestors: Vec<VersionId>,
+    pub provenance: Provenance,
 }
 
-impl Descent {
-    pub fn adopt(&mut self, parent: Mark, its_ancestors: &[Mark]) {
+impl Ancestry {
+    pub fn add_parent(&mut self, parent: VersionId, its_ancestors: &[VersionId]) {
         self.ancestors.push(parent);
         self.inherit(its_ancestors);
     }
 
     /// Adds ancestors, and forgets the oldest.
-    pub fn inherit(&mut self, ancestors: &[Mark]) {
+    pub fn inherit(&mut self, ancestors: &[VersionId]) {
         self.ancestors.extend(ancestors);
         self.ancestors.sort_unstable_by(|a, b| b.cmp(a));
         self.ancestors.dedup();
@@ -127,13 +125,14 @@ pub enum Relation {
 }
 
 impl State {
-    pub fn adopt(&mut self, parent: &State) {
-        self.descent.adopt(parent.mark(), &parent.descent.ancestors);
+    pub fn add_parent(&mut self, parent: &State) {
+        self.ancestry
+            .add_parent(parent.version_id(), &parent.ancestry.ancestors);
     }
 
     fn descends_from(&self, other: &State) -> bool {
         // The serial is compared first, since an id costs a pass over the text.
-        self.descent
+        self.ancestry
             .ancestors
             .iter()
             .any(|mark| mark.0 == other.serial && mark.1 == other.id())
@@ -152,12 +151,12 @@ impl State {
         if other.descends_from(self) {
             return Relation::Ancestor;
         }
-        match (low.descent.standing, high.descent.standing) {
-            (Standing::Edited, Standing::Stored) => Relation::Diverged,
-            (Standing::Stored, _) if high.descent.reaches(low.serial) => Relation::Diverged,
+        match (low.ancestry.provenance, high.ancestry.provenance) {
+            (Provenance::Edited, Provenance::Stored) => Relation::Diverged,
+            (Provenance::Stored, _) if high.ancestry.reaches(low.serial) => Relation::Diverged,
             // Its line passed through another version at that very serial.
             _ if high
-                .descent
+                .ancestry
                 .ancestors
                 .iter()
                 .any(|mark| mark.0 == low.serial) =>
