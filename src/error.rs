@@ -7,19 +7,64 @@ use std::fmt::{self, Display};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The class of an error, which decides the exit code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Failed,
     /// Stored bytes are not what they claim to be.
     Corrupt,
     /// A server is unreachable or sealed, as opposed to saying no.
     Unavailable,
-    /// Going on would be unsafe. Holds the word that reports give as the outcome.
-    Refused(&'static str),
+    /// Going on would be unsafe.
+    Refused(Problem),
     Locked,
+    /// A state changed between the plan and its commit, so the work starts over.
+    Changed,
 }
 
-#[derive(Clone, Debug, serde::Serialize)]
+/// What is wrong with a state, or why a command will not go on. Reports give its name as the outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Problem {
+    Behind(Against),
+    Forked,
+    Unrelated(Against),
+    Missing,
+    Errored,
+    Unmigrated,
+    /// A copy lies in a former place, and adds nothing to the stored state.
+    Leftover,
+    Unencrypted,
+    Recipients,
+    /// Git would leave the encrypted file out, or let the plaintext in.
+    Ignored,
+    Exposed,
+    Shared,
+    /// Another stack's state has the same lineage and objects.
+    Duplicate,
+    /// The same, in a state that the ledger does not have yet.
+    Copied,
+    Orphan,
+    Claimed,
+    Denied,
+    Declined,
+    Staged,
+    Corrupt,
+    Unreadable,
+    Unwritable,
+    /// The journal cannot be read, so a later state elsewhere would go unseen.
+    Unchecked,
+}
+
+/// What a state fell short of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Against {
+    State,
+    Ledger,
+    Journal,
+    LastWrite,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct Error {
     #[serde(skip)]
     pub kind: Kind,
@@ -55,8 +100,8 @@ impl Error {
         self.kind(Kind::Corrupt)
     }
 
-    pub fn refused(self, outcome: &'static str) -> Self {
-        self.kind(Kind::Refused(outcome))
+    pub fn refused(self, problem: Problem) -> Self {
+        self.kind(Kind::Refused(problem))
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
@@ -82,23 +127,6 @@ impl Error {
             ..self
         }
     }
-
-    pub fn outcome(&self) -> &'static str {
-        match self.kind {
-            Kind::Failed | Kind::Unavailable => "error",
-            Kind::Corrupt => "corrupt",
-            Kind::Refused(outcome) => outcome,
-            Kind::Locked => "locked",
-        }
-    }
-
-    pub fn exit_code(&self) -> u8 {
-        match self.kind {
-            Kind::Failed | Kind::Corrupt | Kind::Unavailable => 1,
-            Kind::Refused(_) => 3,
-            Kind::Locked => 4,
-        }
-    }
 }
 
 impl Display for Error {
@@ -106,6 +134,8 @@ impl Display for Error {
         f.write_str(&self.message)
     }
 }
+
+impl std::error::Error for Error {}
 
 /// Turns a library's error into ours.
 pub trait Context<T> {

@@ -5,6 +5,7 @@
 
 mod env;
 mod error;
+
 mod notice;
 
 mod threads;
@@ -14,20 +15,29 @@ mod json;
 mod net;
 mod yaml;
 
+mod config;
 mod git;
 mod hcl;
 mod state;
 
-mod config;
+mod checkout;
 mod pg;
-mod stack;
 mod vault;
 
 mod sops;
 
-mod store;
+mod model;
 
-mod ops;
+mod stack;
+
+mod engine;
+mod records;
+
+mod backend;
+
+mod repo;
+
+mod commands;
 
 mod cli;
 

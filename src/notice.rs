@@ -3,6 +3,9 @@
 use std::fmt::Display;
 use std::sync::OnceLock;
 
+use crate::env::Secret;
+use crate::error::Result;
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     Warning,
@@ -14,6 +17,10 @@ pub trait Observer: Send + Sync {
     fn say(&self, level: Level, message: &dyn Display);
     /// Reports that `done` of `total` stacks are finished.
     fn progress(&self, done: usize, total: usize);
+    /// Asks the user, and tells whether they agree.
+    fn confirm(&self, question: &str) -> Result<bool>;
+    /// Has the CI service hide a secret in its log.
+    fn mask(&self, secret: &Secret);
 }
 
 static OBSERVER: OnceLock<Box<dyn Observer>> = OnceLock::new();
@@ -31,6 +38,18 @@ pub fn say(level: Level, message: impl Display) {
 pub fn progress(done: usize, total: usize) {
     if let Some(observer) = OBSERVER.get() {
         observer.progress(done, total);
+    }
+}
+
+pub fn confirm(question: &str) -> Result<bool> {
+    OBSERVER
+        .get()
+        .map_or(Ok(false), |observer| observer.confirm(question))
+}
+
+pub fn mask(secret: &Secret) {
+    if let Some(observer) = OBSERVER.get() {
+        observer.mask(secret);
     }
 }
 

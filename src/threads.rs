@@ -98,6 +98,15 @@ impl<K: Hash + Eq, V: Clone> Memo<K, V> {
         let cell = lock(&self.0).entry(key).or_default().clone();
         cell.get_or_init(compute).clone()
     }
+
+    /// Those that are computed so far.
+    pub fn values(&self) -> Vec<V> {
+        let cells = lock(&self.0);
+        cells
+            .values()
+            .filter_map(|cell| cell.get().cloned())
+            .collect()
+    }
 }
 
 /// The lock timeout. Waits share one deadline, so a lock that blocks a hundred stacks is waited out once.

@@ -3,22 +3,24 @@
 use console::{Style, measure_text_width};
 
 use super::terminal::printable;
+use crate::repo::Outcome;
 
-pub struct Table {
-    headings: &'static [&'static str],
-    rows: Vec<Vec<String>>,
+pub struct Table<const N: usize> {
+    headings: [&'static str; N],
+    /// Each with the style of its outcome.
+    rows: Vec<([String; N], Style)>,
 }
 
-impl Table {
-    pub fn new(headings: &'static [&'static str]) -> Self {
+impl<const N: usize> Table<N> {
+    pub fn new(headings: [&'static str; N]) -> Self {
         Self {
             headings,
             rows: Vec::new(),
         }
     }
 
-    pub fn row<const N: usize>(&mut self, cells: [&str; N]) {
-        self.rows.push(cells.map(printable).into());
+    pub fn row(&mut self, outcome: Outcome, cells: [&str; N]) {
+        self.rows.push((cells.map(printable), style_of(outcome)));
     }
 
     /// A column with nothing in it is left out, and so is a table with no rows.
@@ -26,56 +28,47 @@ impl Table {
         if self.rows.is_empty() {
             return String::new();
         }
-
-        let width = |column: usize| {
-            self.rows
+        let mut columns = Vec::new();
+        for (index, heading) in self.headings.iter().enumerate() {
+            let widths = self
+                .rows
                 .iter()
-                .map(|row| measure_text_width(&row[column]))
-                .max()
-                .filter(|width| *width > 0)
-        };
-        let columns: Vec<_> = self
-            .headings
-            .iter()
-            .enumerate()
-            .filter_map(|(index, heading)| Some((index, width(index)?.max(heading.len()))))
-            .collect();
-        let headings = self
-            .headings
-            .iter()
-            .map(|heading| heading.to_string())
-            .collect();
-        let mut text = String::new();
-        for (number, row) in [&headings].into_iter().chain(&self.rows).enumerate() {
-            let mut line = String::new();
-            for (index, width) in &columns {
-                let cell = &row[*index];
-                let style = match self.headings[*index] {
-                    _ if number == 0 => Style::new().bold(),
-                    "OUTCOME" => style_of(cell),
-                    _ => Style::new(),
-                };
-                line += &format!(
-                    "{}{}",
-                    style.apply_to(cell),
-                    " ".repeat(width + 2 - measure_text_width(cell))
-                );
+                .map(|(cells, _)| measure_text_width(&cells[index]));
+            if let Some(width @ 1..) = widths.max() {
+                columns.push((index, width.max(heading.len())));
             }
-            text += line.trim_end();
-            text.push('\n');
+        }
+        let line = |cells: &[String; N], style: &dyn Fn(usize) -> Style| {
+            let mut line = String::new();
+            for &(index, width) in &columns {
+                let padding = " ".repeat(width + 2 - measure_text_width(&cells[index]));
+                line += &format!("{}{padding}", style(index).apply_to(&cells[index]));
+            }
+            format!("{}\n", line.trim_end())
+        };
+        let mut text = line(&self.headings.map(String::from), &|_| Style::new().bold());
+        for (cells, style) in &self.rows {
+            text += &line(cells, &|index| match self.headings[index] {
+                "OUTCOME" => style.clone(),
+                _ => Style::new(),
+            });
         }
         text
     }
 }
 
-fn style_of(outcome: &str) -> Style {
+fn style_of(outcome: Outcome) -> Style {
+    use crate::error::Problem::{Leftover, Unencrypted, Unmigrated};
+    use Outcome::*;
     match outcome {
-        "same" | "new" | "skipped" | "kept" | "free" | "" => Style::new(),
-        "ok" | "encrypted" | "decrypted" | "migrated" | "merged" | "rekeyed" | "restored"
-        | "retired" | "saved" | "advance" | "created" | "extended" | "enabled" | "disabled"
-        | "unlocked" => Style::new().green(),
-        "stale" | "uncommitted" | "unpushed" | "unencrypted" | "unmigrated" | "leftover"
-        | "reset" | "warning" => Style::new().yellow(),
-        _ => Style::new().red(),
+        Same | New | Skipped | Kept | Free => Style::new(),
+        Stale
+        | Uncommitted
+        | Unpushed
+        | Reset
+        | Warning
+        | Problem(Unencrypted | Unmigrated | Leftover) => Style::new().yellow(),
+        Differs | Failed | Error | Locked | Problem(_) => Style::new().red(),
+        _ => Style::new().green(),
     }
 }

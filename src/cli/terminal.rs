@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Write};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -18,9 +18,21 @@ use crate::threads::lock;
 /// Work that is over sooner shows no bar.
 const BAR_DELAY: Duration = Duration::from_millis(150);
 
+#[derive(Clone, Copy, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Label {
+    Error,
+    Hint,
+    Warning,
+    Note,
+    Debug,
+}
+
 #[derive(Clone)]
 pub struct Terminal {
     level: Level,
+    /// Whether stdout is for the JSON report alone.
+    json: bool,
     start: Instant,
     bar: Arc<Mutex<Option<ProgressBar>>>,
     /// A hundred stacks with one trouble say so once.
@@ -42,26 +54,26 @@ impl Terminal {
         };
         Self {
             level,
+            json: global.json,
             start: Instant::now(),
             bar: Arc::default(),
             said: Arc::default(),
         }
     }
 
-    /// Writes a line to stderr, after a label such as `error`.
-    pub fn line(&self, label: &str, message: impl Display) {
+    pub fn line(&self, label: Label, message: impl Display) {
         let style = match label {
-            "error" => Style::new().red().bold(),
-            "warning" => Style::new().yellow().bold(),
+            Label::Error => Style::new().red().bold(),
+            Label::Warning => Style::new().yellow().bold(),
             _ => Style::new().dim(),
         };
-        let label = if label.is_empty() {
-            String::new()
-        } else {
-            format!("{} ", style.for_stderr().apply_to(format_args!("{label}:")))
-        };
-        let line = format!("{label}{}\n", printable(&message.to_string()));
-        let write = || drop(io::stderr().write_all(line.as_bytes()));
+        let label = style.for_stderr().apply_to(format!("{label}:"));
+        self.write(&format!("{label} {}", printable(&message.to_string())));
+    }
+
+    /// Writes a line to stderr.
+    pub fn write(&self, line: &str) {
+        let write = || drop(io::stderr().write_all(format!("{line}\n").as_bytes()));
         lock(&self.bar)
             .as_ref()
             .map_or_else(write, |bar| bar.suspend(write));
@@ -75,45 +87,14 @@ impl Terminal {
             .and_then(|()| stdout.flush())
         {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-                self.line("error", format_args!("cannot write the results: {cause}"));
+                self.line(
+                    Label::Error,
+                    format_args!("cannot write the results: {cause}"),
+                );
                 false
             }
             _ => true,
         }
-    }
-
-    /// Tells GitHub Actions to hide a secret. The runner takes the line out of the log, from either stream.
-    pub fn mask(&self, secret: &Secret, keep_stdout_clean: bool) {
-        let line = format!(
-            "::add-mask::{}",
-            secret
-                .expose()
-                .replace('%', "%25")
-                .replace('\r', "%0D")
-                .replace('\n', "%0A")
-        );
-        if keep_stdout_clean {
-            self.line("", line)
-        } else {
-            _ = self.print(&(line + "\n"))
-        }
-    }
-
-    pub fn confirm(&self, question: &str) -> Result<bool> {
-        if !io::stdin().is_terminal() {
-            return Err(
-                error!("{question} There is no terminal to ask on").hint("add --yes to go ahead")
-            );
-        }
-        lock(&self.bar)
-            .take()
-            .iter()
-            .for_each(ProgressBar::finish_and_clear);
-        let mut answer = String::new();
-        write!(io::stderr(), "{}\nGo ahead? [y/N] ", printable(question))
-            .and_then(|()| io::stdin().read_line(&mut answer))
-            .context("cannot ask")?;
-        Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
     }
 }
 
@@ -127,8 +108,40 @@ impl Observer for Terminal {
         if level <= self.level
             && (level == Level::Debug || lock(&self.said).insert(message.to_string()))
         {
-            self.line(["warning", "note", "debug"][level as usize], message);
+            self.line(
+                [Label::Warning, Label::Note, Label::Debug][level as usize],
+                message,
+            );
         }
+    }
+
+    fn confirm(&self, question: &str) -> Result<bool> {
+        if !io::stdin().is_terminal() {
+            return Err(
+                error!("{question} There is no terminal to ask on").hint("add --yes to go ahead")
+            );
+        }
+        // Holding the input makes it one question at a time.
+        let (mut input, mut answer) = (io::stdin().lock(), String::new());
+        if let Some(bar) = lock(&self.bar).take() {
+            bar.finish_and_clear();
+        }
+        write!(io::stderr(), "{}\nGo ahead? [y/N] ", printable(question)).context("cannot ask")?;
+        input.read_line(&mut answer).context("cannot ask")?;
+        Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+    }
+
+    /// GitHub's runner takes the line out of the log, from either stream.
+    fn mask(&self, secret: &Secret) {
+        let escaped = secret
+            .expose()
+            .replace('%', "%25")
+            .replace('\r', "%0D")
+            .replace('\n', "%0A");
+        if self.json {
+            return self.write(&format!("::add-mask::{escaped}"));
+        }
+        self.print(&format!("::add-mask::{escaped}\n"));
     }
 
     fn progress(&self, done: usize, total: usize) {

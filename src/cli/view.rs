@@ -1,21 +1,22 @@
 //! A report as text.
 
-use std::fmt::Write;
+use std::hash::Hash;
 
 use console::Style;
+use indexmap::IndexMap;
 
 use super::args::Global;
 use super::table::Table;
-use super::terminal::{Terminal, printable};
-use crate::error::{Error, some_of};
-use crate::ops::{Entry, Report};
+use super::terminal::{Label, Terminal, printable};
+use crate::error::some_of;
+use crate::repo::{Entry, Outcome, Report};
+use crate::state::diff::Action;
 
 pub enum View {
     List,
     Status,
     Diff,
     History,
-    Checks,
     /// What a command did, which `-q` leaves out.
     Outcomes,
     /// Nothing on stdout, which belongs to the command of `run`.
@@ -25,23 +26,17 @@ pub enum View {
 
 /// Returns whether the results could be written.
 pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -> bool {
+    let entries = report.stacks.iter();
     let text = match &view {
         View::Text(text) => text.clone(),
         _ if global.json => serde_json::to_string_pretty(report).unwrap_or_default() + "\n",
         View::List => list(report),
-        View::Status => status(report),
-        View::Diff => report.stacks.iter().map(diff).collect(),
-        View::History => report
-            .stacks
-            .iter()
-            .map(|entry| history(entry, report.stacks.len() > 1))
-            .collect::<Vec<_>>()
-            .join("\n"),
-        View::Checks | View::Outcomes if !global.quiet => [checks(report), outcomes(report)]
-            .into_iter()
-            .filter(|text| !text.is_empty())
-            .collect::<Vec<_>>()
-            .join("\n"),
+        View::Status => status(report) + &advice(report),
+        View::Diff => entries.map(diff).collect(),
+        View::History => paragraphs(entries.map(|entry| history(entry, report.stacks.len() > 1))),
+        View::Outcomes if !global.quiet => {
+            paragraphs([checks(report), outcomes(report)].into_iter())
+        }
         _ => String::new(),
     };
     let printed = terminal.print(&text);
@@ -49,14 +44,14 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
         for entry in report
             .stacks
             .iter()
-            .filter(|entry| matches!(entry.outcome, "encrypted" | "recorded"))
+            .filter(|entry| matches!(entry.outcome, Outcome::Encrypted | Outcome::Recorded))
         {
             terminal.line(
-                "note",
+                Label::Note,
                 format_args!(
                     "{}: {} serial {}",
-                    label(entry),
-                    entry.outcome,
+                    entry.id(),
+                    entry.outcome.word(),
                     number(entry.serial)
                 ),
             );
@@ -69,12 +64,8 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
     printed
 }
 
-fn label(entry: &Entry) -> String {
-    if entry.workspace == "default" {
-        entry.path.clone()
-    } else {
-        format!("{} ({})", entry.path, entry.workspace)
-    }
+fn paragraphs(texts: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(texts.filter(|text| !text.is_empty())).join("\n")
 }
 
 fn number(value: Option<impl ToString>) -> String {
@@ -82,71 +73,62 @@ fn number(value: Option<impl ToString>) -> String {
 }
 
 /// Enough of a lineage to tell it from another.
-fn short(lineage: Option<&str>) -> String {
-    number(lineage.map(|lineage| format!("{lineage:.8}")))
+fn short(lineage: &Option<String>) -> String {
+    number(lineage.as_ref().map(|lineage| format!("{lineage:.8}")))
 }
 
-/// Groups equal items, in the order of their first appearance.
-fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
-    let mut groups: Vec<(K, Vec<V>)> = Vec::new();
-    for (key, value) in items {
-        match groups.iter_mut().find(|(known, _)| *known == key) {
-            Some((_, values)) => values.push(value),
-            None => groups.push((key, vec![value])),
-        }
-    }
+/// Groups equal keys, in the order of their first appearance.
+fn grouped<K: Hash + Eq, V>(items: impl Iterator<Item = (K, V)>) -> IndexMap<K, Vec<V>> {
+    let mut groups: IndexMap<K, Vec<V>> = IndexMap::new();
+    items.for_each(|(key, value)| groups.entry(key).or_default().push(value));
     groups
 }
 
 fn list(report: &Report) -> String {
-    let mut table = Table::new(&["STACK", "TIER", "BACKEND", "LOCATION"]);
+    let mut table = Table::new(["STACK", "TIER", "BACKEND", "LOCATION"]);
     for entry in &report.stacks {
-        let row = entry
-            .schema
-            .as_ref()
-            .zip(entry.table.as_ref())
-            .map(|(schema, table)| format!("{schema}.{table}"));
-        table.row([
-            &entry.path,
-            &number(entry.tier),
-            entry.backend.as_deref().unwrap_or("?"),
-            &number(row.or(entry.state_path.clone())),
-        ]);
+        let location = match (&entry.schema, &entry.table) {
+            (Some(schema), Some(table)) => format!("{schema}.{table}"),
+            _ => number(entry.state_path.as_ref()),
+        };
+        let (tier, backend) = (number(entry.tier), entry.backend.as_deref().unwrap_or("?"));
+        table.row(entry.outcome, [&entry.path, &tier, backend, &location]);
     }
     table.render()
 }
 
 fn outcomes(report: &Report) -> String {
-    let mut table = Table::new(&["STACK", "OUTCOME", "SERIAL", "LINEAGE", "DETAIL"]);
+    let mut table = Table::new(["STACK", "OUTCOME", "SERIAL", "LINEAGE", "DETAIL"]);
+    let verb = if report.dry_run {
+        "would delete"
+    } else {
+        "deleted"
+    };
     for entry in &report.stacks {
-        let detail = [&entry.detail, &entry.hint]
-            .into_iter()
-            .flatten()
-            .cloned()
-            .collect::<Vec<_>>()
-            .join("; ");
-        table.row([
-            &label(entry),
-            entry.outcome,
-            &number(entry.serial),
-            &short(entry.lineage.as_deref()),
-            &detail,
-        ]);
+        let removed =
+            (!entry.removed.is_empty()).then(|| format!("{verb} {}", entry.removed.join(", ")));
+        let details = [entry.detail.clone(), removed, entry.hint.clone()];
+        let detail = Vec::from_iter(details.into_iter().flatten()).join("; ");
+        let (name, outcome) = (entry.id().to_string(), entry.outcome);
+        let (serial, lineage) = (number(entry.serial), short(&entry.lineage));
+        table.row(outcome, [&name, outcome.word(), &serial, &lineage, &detail]);
     }
     table.render()
 }
 
 fn checks(report: &Report) -> String {
-    let mut table = Table::new(&["NAME", "OUTCOME", "DETAIL"]);
-    report
-        .checks
-        .iter()
-        .for_each(|check| table.row([&check.name, check.outcome, &check.detail]));
+    let mut table = Table::new(["NAME", "OUTCOME", "DETAIL"]);
+    for check in &report.checks {
+        table.row(
+            check.outcome,
+            [&check.name, check.outcome.word(), &check.detail],
+        );
+    }
     table.render()
 }
 
 fn status(report: &Report) -> String {
-    let mut table = Table::new(&[
+    let mut table = Table::new([
         "STACK",
         "TIER",
         "OUTCOME",
@@ -157,87 +139,64 @@ fn status(report: &Report) -> String {
         "LOCKED BY",
     ]);
     for entry in &report.stacks {
-        let (name, tier, holder) = (
-            label(entry),
-            number(entry.tier),
-            entry.locked_by.as_deref().unwrap_or_default(),
-        );
+        let (name, tier) = (entry.id().to_string(), number(entry.tier));
+        let holder = entry.locked_by.as_deref().unwrap_or_default();
+        let mut first = [&name, &tier, entry.outcome.word(), holder];
         if entry.copies.is_empty() {
-            table.row([&name, &tier, entry.outcome, "-", "-", "", "", holder]);
+            table.row(
+                entry.outcome,
+                [&name, &tier, first[2], "-", "-", "", "", holder],
+            );
         }
-        for (index, copy) in entry.copies.iter().enumerate() {
-            let [name, tier, outcome, holder] = if index == 0 {
-                [&name, &tier, entry.outcome, holder]
-            } else {
-                [""; 4]
-            };
-            let (serial, lineage) = (number(copy.serial), short(copy.lineage.as_deref()));
-            table.row([
-                name,
-                tier,
-                outcome,
-                &serial,
-                &lineage,
-                copy.verdict.unwrap_or_default(),
-                &copy.location,
-                holder,
-            ]);
+        for copy in &entry.copies {
+            let [name, tier, word, holder] = std::mem::take(&mut first);
+            let (serial, lineage) = (number(copy.serial), short(&copy.lineage));
+            let (verdict, place) = (copy.verdict.unwrap_or_default(), &copy.location);
+            table.row(
+                entry.outcome,
+                [name, tier, word, &serial, &lineage, verdict, place, holder],
+            );
         }
     }
-    let mut text = table.render();
-    let mut advise = |subject: String, hint: Option<&str>| {
-        let _ = write!(
-            text,
-            "\n{}\n{}",
-            printable(&subject),
-            hint.map(|hint| format!("  next: {}\n", printable(hint)))
-                .unwrap_or_default()
-        );
-    };
-    let troubled = report.stacks.iter().filter_map(|entry| {
-        Some((
-            (entry.detail.as_ref()?, entry.hint.as_deref()),
-            label(entry),
-        ))
-    });
-    grouped(troubled)
-        .into_iter()
-        .for_each(|((detail, hint), stacks)| {
-            advise(format!("{}: {detail}", some_of(&stacks, 3)), hint)
-        });
+    table.render()
+}
+
+/// What `status` has to say below its table.
+fn advice(report: &Report) -> String {
+    let troubled = report
+        .stacks
+        .iter()
+        .filter_map(|entry| Some(((entry.detail.as_ref()?, entry.hint.as_ref()), entry.id())));
+    let mut text = String::new();
+    for ((detail, hint), stacks) in grouped(troubled) {
+        text += &format!("\n{}: {detail}\n", some_of(&stacks, 3));
+        text.extend(hint.map(|hint| format!("  next: {hint}\n")));
+    }
     for orphan in &report.orphans {
-        let kind = if orphan.kind == "ledger" {
-            "ledger entry"
-        } else {
-            orphan.kind
-        };
-        advise(
-            format!("{}: an orphan, a {kind} that no stack claims", orphan.name),
-            Some(&orphan.hint),
-        );
+        let (name, kind, hint) = (&orphan.name, orphan.kind, &orphan.hint);
+        text += &format!("\n{name}: an orphan, a {kind} that no stack claims\n  next: {hint}\n");
     }
-    text
+    printable(&text)
 }
 
 fn diff(entry: &Entry) -> String {
     let Some(changes) = &entry.changes else {
         return String::new();
     };
-    let mut text = format!(
-        "{}: {}\n",
-        Style::new().bold().apply_to(printable(&label(entry))),
-        printable(entry.detail.as_deref().unwrap_or("no difference"))
-    );
+    let name = Style::new()
+        .bold()
+        .apply_to(printable(&entry.id().to_string()));
+    let detail = printable(entry.detail.as_deref().unwrap_or("no difference"));
+    let mut text = format!("{name}: {detail}\n");
     for change in changes {
         let (sign, style) = match change.action {
-            "added" => ('+', Style::new().green()),
-            "removed" => ('-', Style::new().red()),
-            _ => ('~', Style::new().yellow()),
+            Action::Added => ('+', Style::new().green()),
+            Action::Removed => ('-', Style::new().red()),
+            Action::Changed => ('~', Style::new().yellow()),
         };
-        let _ = writeln!(
-            text,
-            "  {}",
-            style.apply_to(format_args!("{sign} {}", printable(&change.address)))
+        text += &format!(
+            "  {}\n",
+            style.apply_to(format!("{sign} {}", printable(&change.address)))
         );
         for attribute in &change.attributes {
             let values = match (&attribute.before, &attribute.after) {
@@ -246,14 +205,14 @@ fn diff(entry: &Entry) -> String {
                 (None, Some(after)) => format!(": {after}"),
                 (None, None) => String::new(),
             };
-            let _ = writeln!(text, "      {}{}", attribute.path, printable(&values));
+            text += &format!("      {}{}\n", attribute.path, printable(&values));
         }
     }
     text
 }
 
 fn history(entry: &Entry, titled: bool) -> String {
-    let mut table = Table::new(&[
+    let mut table = Table::new([
         "ID",
         "SOURCE",
         "SERIAL",
@@ -265,91 +224,79 @@ fn history(entry: &Entry, titled: bool) -> String {
     ]);
     let versions = entry.versions.as_deref().unwrap_or_default();
     for version in versions {
-        let (serial, lineage, resources) = (
-            number(version.serial),
-            short(version.lineage.as_deref()),
+        let (id, source, time) = (&version.id, version.source.into(), &version.time);
+        let (serial, lineage) = (number(version.serial), short(&version.lineage));
+        let (count, author) = (
             number(version.resources),
+            version.author.as_deref().unwrap_or(""),
         );
-        let (author, detail) = (
-            version.author.as_deref().unwrap_or_default(),
-            version.error.as_ref().map_or("", |error| &error.message),
+        let detail = version.error.as_ref().map_or("", |error| &error.message);
+        table.row(
+            entry.outcome,
+            [id, source, &serial, &lineage, &count, time, author, detail],
         );
-        table.row([
-            &version.id,
-            version.source,
-            &serial,
-            &lineage,
-            &resources,
-            &version.time,
-            author,
-            detail,
-        ]);
     }
-    match (versions.is_empty(), titled) {
-        (true, _) => format!("{}: no versions\n", printable(&label(entry))),
-        (_, true) => format!("{}\n{}", printable(&label(entry)), table.render()),
-        _ => table.render(),
+    let name = printable(&entry.id().to_string());
+    if versions.is_empty() {
+        return format!("{name}: no versions\n");
+    }
+    if titled {
+        format!("{name}\n{}", table.render())
+    } else {
+        table.render()
     }
 }
 
 /// Stacks that failed alike share one message.
 fn errors(report: &Report, terminal: &Terminal) {
-    let stacks = report
-        .stacks
-        .iter()
-        .filter_map(|entry| Some((entry.error.as_ref()?, Some(label(entry)))));
     let checks = report
         .checks
         .iter()
-        .filter_map(|check| Some((check.error.as_ref()?, Some(check.name.clone()))));
-    let all = checks
-        .chain(stacks)
-        .chain(report.errors.iter().map(|error| (error, None)));
-    for ((message, hint), subjects) in
-        grouped(all.map(|(Error { message, hint, .. }, subject)| ((message, hint), subject)))
-    {
-        let subjects: Vec<_> = subjects.into_iter().flatten().collect();
+        .filter_map(|check| Some((check.error.as_ref()?, check.name.clone())));
+    let stacks = report
+        .stacks
+        .iter()
+        .filter_map(|entry| Some((entry.error.as_ref()?, entry.id().to_string())));
+    let mut all = grouped(checks.chain(stacks));
+    report
+        .errors
+        .iter()
+        .for_each(|error| _ = all.entry(error).or_default());
+    for (error, subjects) in all {
+        let colon = if subjects.is_empty() { "" } else { ": " };
         terminal.line(
-            "error",
-            format_args!(
-                "{}{}{message}",
-                some_of(&subjects, 3),
-                if subjects.is_empty() { "" } else { ": " }
-            ),
+            Label::Error,
+            format_args!("{}{colon}{error}", some_of(&subjects, 3)),
         );
-        hint.iter().for_each(|hint| terminal.line("hint", hint));
+        if let Some(hint) = &error.hint {
+            terminal.line(Label::Hint, hint);
+        }
     }
 }
 
 fn summary(report: &Report, terminal: &Terminal) {
-    let counts = grouped(report.stacks.iter().map(|entry| {
-        (
+    let mut parts = Vec::new();
+    if report.stacks.len() > 1 {
+        let outcome = |entry: &Entry| {
             if entry.error.is_some() {
-                "failed"
+                Outcome::Failed
             } else {
                 entry.outcome
-            },
-            (),
-        )
-    }));
-    let counts: Vec<_> = counts
-        .iter()
-        .map(|(outcome, all)| format!("{} {outcome}", all.len()))
-        .collect();
-    let counts = (report.stacks.len() > 1).then(|| counts.join(", "));
-    let empty = (report.stacks.is_empty() && report.checks.is_empty() && report.errors.is_empty())
-        .then(|| "no stack here has a state for this command".to_owned());
-    let parts: Vec<_> = [
-        counts,
-        empty,
-        report
-            .dry_run
-            .then(|| "dry run: nothing was changed".into()),
-    ]
-    .into_iter()
-    .flatten()
-    .collect();
+            }
+        };
+        let counts = grouped(report.stacks.iter().map(|entry| (outcome(entry), ())));
+        let counts = counts
+            .iter()
+            .map(|(outcome, all)| format!("{} {}", all.len(), outcome.word()));
+        parts.push(Vec::from_iter(counts).join(", "));
+    }
+    if report.stacks.is_empty() && report.checks.is_empty() && report.errors.is_empty() {
+        parts.push("no stack here has a state for this command".into());
+    }
+    if report.dry_run {
+        parts.push("dry run: nothing was changed".into());
+    }
     if !parts.is_empty() {
-        terminal.line("", parts.join("; "));
+        terminal.write(&parts.join("; "));
     }
 }

@@ -9,7 +9,7 @@
 )]
 
 use std::collections::HashSet;
-use std::fs::{File, OpenOptions};
+use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{ErrorKind, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -203,6 +203,15 @@ impl LockedState {
 impl Drop for LockedState {
     fn drop(&mut self) {
         self.remove_note();
+    }
+}
+
+/// Locks a folder against any process that asks the same, in whatever clone, until the result is dropped.
+pub fn lock_folder(dir: &Path) -> Result<File> {
+    let folder = File::open(dir).context(dir.display())?;
+    match folder.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::locked(dir.display(), "another process")),
+        taken => taken.map(|()| folder).context(dir.display()),
     }
 }
 

@@ -8,12 +8,13 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Component, Path, PathBuf};
 
-pub use lock::{LockFile, LockGuard, LockedState, state_holder};
+pub use lock::{LockFile, LockGuard, LockedState, lock_folder, state_holder};
 pub use write::{
     PRIVATE, SHARED, Staged, append, crash_point, create_dirs, make_private, remove, write,
 };
 
 use crate::error::{Context, Result, error};
+use crate::threads::Memo;
 
 /// The most that a state file may hold, plain or encrypted.
 pub const STATE_LIMIT: u64 = 1 << 30;
@@ -115,6 +116,12 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// The names of the folders in one.
+pub fn folder_names(dir: &Path) -> Result<Vec<String>> {
+    let folders = list(dir)?.into_iter().filter(|entry| entry.is_dir());
+    Ok(folders.map(|folder| name(&folder).into()).collect())
+}
+
 /// Whether something may be at `path`. What cannot be looked at counts as there, so that reading it reports why.
 pub fn present(path: &Path) -> bool {
     !matches!(path.metadata(), Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory))
@@ -156,6 +163,21 @@ pub fn resolve(path: &Path) -> PathBuf {
         (Ok(real), ..) => real,
         (_, Some(parent), Some(name)) => resolve(parent).join(name),
         _ => clean(path),
+    }
+}
+
+/// The same for many paths with parents in common, each of which is looked at once.
+#[derive(Default)]
+pub struct Links(Memo<PathBuf, PathBuf>);
+
+impl Links {
+    pub fn resolve(&self, path: &Path) -> PathBuf {
+        self.0.get(path.to_owned(), || {
+            match (path.parent(), path.file_name()) {
+                (Some(parent), Some(name)) if !path.is_symlink() => self.resolve(parent).join(name),
+                _ => resolve(path),
+            }
+        })
     }
 }
 

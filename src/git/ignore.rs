@@ -61,16 +61,8 @@ impl Ignore {
             Some(file) if self.exclude_file.is_some() => load(&self.top, &file),
             _ => Gitignore::empty(),
         };
-        let mut folders = path
-            .ancestors()
-            .skip(1)
-            .take_while(|dir| dir.starts_with(&self.top));
-        folders
-            .find_map(|dir| {
-                verdict(&self.folders.get(dir.to_owned(), || {
-                    Arc::new(load(dir, &dir.join(".gitignore")))
-                }))
-            })
+        self.folders_above(path)
+            .find_map(|rules| verdict(&rules))
             .or_else(|| verdict(&*self.exclude.read().ok()?))
             .or_else(|| verdict(self.global.get_or_init(global)))?
     }
@@ -81,6 +73,27 @@ impl Ignore {
             .ancestors()
             .take_while(|path| path.starts_with(&self.top) && *path != self.top);
         entries.find_map(|path| self.own_rule(path, path != file))
+    }
+
+    /// Whether a `!` rule of a .gitignore, which nothing in the clone's own exclude file outranks, lets a file in.
+    pub fn lets_in(&self, file: &Path) -> bool {
+        let mut matches = self
+            .folders_above(file)
+            .map(|rules| rules.matched(file, false).map(drop));
+        matches.any(|matched| matched.is_whitelist()) && self.rule(file).is_none()
+    }
+
+    /// The rules of each folder above a path, the nearest first.
+    fn folders_above(&self, path: &Path) -> impl Iterator<Item = Arc<Gitignore>> {
+        let folders = path
+            .ancestors()
+            .skip(1)
+            .take_while(|dir| dir.starts_with(&self.top));
+        folders.map(|dir| {
+            self.folders.get(dir.to_owned(), || {
+                Arc::new(load(dir, &dir.join(".gitignore")))
+            })
+        })
     }
 
     /// Adds the patterns that it lacks to the clone's own exclude file.

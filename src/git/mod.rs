@@ -5,16 +5,17 @@
 mod ignore;
 mod objects;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 pub use ignore::Ignore;
-pub use objects::{Blobs, Revision};
+use objects::Blobs;
 
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Error, Result, error};
 use crate::fs;
 
 pub struct Git {
@@ -23,6 +24,9 @@ pub struct Git {
     pub dir: PathBuf,
     /// The git directory that all work trees of the clone share.
     pub common: PathBuf,
+    blobs: OnceLock<Result<Blobs>>,
+    tracked: OnceLock<Result<HashSet<PathBuf>>>,
+    left_out: OnceLock<Result<HashSet<PathBuf>>>,
 }
 
 /// A file that a merge left unresolved: the blobs of the base, ours and theirs.
@@ -49,6 +53,9 @@ impl Git {
             top: top.to_owned(),
             dir,
             common,
+            blobs: OnceLock::new(),
+            tracked: OnceLock::new(),
+            left_out: OnceLock::new(),
         }))
     }
 
@@ -93,7 +100,7 @@ impl Git {
     }
 
     /// The files that a command lists, NUL-terminated, each after `skip` bytes of status.
-    fn files(&self, args: &[&str], skip: usize) -> Result<Vec<PathBuf>> {
+    fn files(&self, args: &[&str], skip: usize) -> Result<HashSet<PathBuf>> {
         Ok(self
             .run(args)?
             .split_terminator('\0')
@@ -132,17 +139,33 @@ impl Git {
         .map(|hash| hash.trim().into())
     }
 
-    pub fn tracked(&self) -> Result<Vec<PathBuf>> {
-        self.files(&["ls-files", "-z"], 0)
+    pub fn is_tracked(&self, path: &Path) -> Result<bool> {
+        let tracked = self
+            .tracked
+            .get_or_init(|| self.files(&["ls-files", "-z"], 0));
+        Ok(tracked.as_ref().map_err(Clone::clone)?.contains(path))
     }
 
-    pub fn is_tracked(&self, path: &Path) -> bool {
-        self.run_with(["ls-files".into(), "--".into(), self.pathspec(path)], &[])
-            .is_ok_and(|listed| !listed.is_empty())
+    /// Whether a sparse checkout leaves this file out, or a file of this folder.
+    pub fn leaves_out(&self, path: &Path) -> Result<bool> {
+        let left_out = self.left_out.get_or_init(|| {
+            if !self.dir.join("info/sparse-checkout").exists() {
+                return Ok(HashSet::new());
+            }
+            let listing = self.run(&["ls-files", "-t", "-z"])?;
+            let files = listing
+                .split('\0')
+                .filter_map(|line| line.strip_prefix("S "));
+            let files = files.map(|file| self.top.join(file));
+            Ok(files
+                .flat_map(|file| [fs::parent(&file).to_owned(), file])
+                .collect())
+        });
+        Ok(left_out.as_ref().map_err(Clone::clone)?.contains(path))
     }
 
     /// Files that differ from `HEAD`, new ones included.
-    pub fn uncommitted(&self) -> Result<Vec<PathBuf>> {
+    pub fn uncommitted(&self) -> Result<HashSet<PathBuf>> {
         self.files(
             &[
                 "status",
@@ -156,9 +179,9 @@ impl Git {
     }
 
     /// Files changed by commits that no remote is known to have. Without a remote there is nowhere to push.
-    pub fn unpushed(&self) -> Result<Vec<PathBuf>> {
+    pub fn unpushed(&self) -> Result<HashSet<PathBuf>> {
         if self.run(&["remote"])?.is_empty() || self.resolve("HEAD").is_none() {
-            return Ok(Vec::new());
+            return Ok(HashSet::new());
         }
         self.files(
             &[
@@ -205,6 +228,15 @@ impl Git {
 
     pub fn stage(&self, paths: &[PathBuf]) -> Result<()> {
         self.run_on(&["add", "--all"], paths).map(drop)
+    }
+
+    /// Fails as locked while another git command is changing the index.
+    pub fn check_index_free(&self) -> Result<()> {
+        let lock = self.dir.join("index.lock");
+        if !lock.exists() {
+            return Ok(());
+        }
+        Err(Error::locked("git's index", lock.display()))
     }
 
     /// Commits these paths alone, and leaves whatever else is staged as it is.

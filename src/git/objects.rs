@@ -113,7 +113,42 @@ impl Git {
         Ok(revisions)
     }
 
-    pub fn blobs(&self) -> Result<Blobs> {
+    /// The commits from `start` back that changed a file by themselves, and not by merging, newest first.
+    pub fn commits_to(&self, start: &str, path: &Path) -> Result<Vec<String>> {
+        let args = ["rev-list", "--no-merges", "--full-history", start, "--"].map(OsString::from);
+        let listing = self.run_with(args.into_iter().chain([self.pathspec(path)]), &[])?;
+        Ok(listing.lines().map(String::from).collect())
+    }
+
+    /// The text of a blob.
+    pub fn blob(&self, id: &str) -> Result<String> {
+        fs::decode(self.blob_bytes(id)?)
+    }
+
+    pub fn blob_bytes(&self, id: &str) -> Result<Vec<u8>> {
+        let missing = || {
+            error!("git does not have the object {id}")
+                .hint("in a shallow or partial clone, fetch the full history")
+        };
+        self.object(id)?.ok_or_else(missing)
+    }
+
+    /// The text of a file in a commit.
+    pub fn file_in(&self, commit: &str, path: &Path) -> Result<Option<String>> {
+        let name = format!("{commit}:{}", fs::relative(&self.top, path));
+        // Objects are asked for by the line.
+        if name.contains('\n') {
+            return Ok(None);
+        }
+        self.object(&name)?.map(fs::decode).transpose()
+    }
+
+    fn object(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let blobs = self.blobs.get_or_init(|| self.start_blobs());
+        blobs.as_ref().map_err(Clone::clone)?.read(name)
+    }
+
+    fn start_blobs(&self) -> Result<Blobs> {
         let mut child = self
             .command()
             .args(["cat-file", "--batch"])
@@ -142,7 +177,7 @@ fn new_blob(change: &str) -> Option<String> {
 pub struct Blobs(Mutex<(Child, BufReader<ChildStdout>)>);
 
 impl Blobs {
-    pub fn read(&self, blob: &str) -> Result<Vec<u8>> {
+    fn read(&self, blob: &str) -> Result<Option<Vec<u8>>> {
         let (child, output) = &mut *lock(&self.0);
         let mut header = String::new();
         let asked = child.stdin.as_mut().map_or(Ok(()), |input| {
@@ -151,15 +186,10 @@ impl Blobs {
         asked
             .and_then(|()| output.read_line(&mut header))
             .context("cannot read from git")?;
-        let size: u64 = header
-            .trim()
-            .rsplit(' ')
-            .next()
-            .and_then(|size| size.parse().ok())
-            .ok_or_else(|| {
-                error!("git does not have the object {blob}")
-                    .hint("in a shallow or partial clone, fetch the full history")
-            })?;
+        let size = header.trim().rsplit(' ').next().unwrap_or_default();
+        let Ok(size) = size.parse::<u64>() else {
+            return Ok(None);
+        };
         let mut content = output.take(size + 1);
         if let Err(too_large) = fs::check_size(size, fs::STATE_LIMIT) {
             std::io::copy(&mut content, &mut std::io::sink()).context("cannot read from git")?;
@@ -170,7 +200,7 @@ impl Blobs {
             .read_to_end(&mut bytes)
             .context("cannot read from git")?;
         bytes.pop();
-        Ok(bytes)
+        Ok(Some(bytes))
     }
 }
 

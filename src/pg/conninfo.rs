@@ -74,6 +74,10 @@ impl ConnInfo {
             .or_insert_with(|| value.into());
     }
 
+    pub fn set(&mut self, key: &str, value: &str) {
+        self.params.insert(key.into(), value.into());
+    }
+
     pub fn remove(&mut self, key: &str) {
         self.params.remove(key);
     }
@@ -109,6 +113,10 @@ impl ConnInfo {
 
     pub fn is_socket(&self) -> bool {
         self.host().starts_with('/')
+    }
+
+    pub fn same_server(&self, other: &Self) -> bool {
+        self.host() == other.host() && self.port().ok() == other.port().ok()
     }
 
     /// The server and database, for messages and for telling servers apart.
@@ -171,6 +179,17 @@ impl ConnInfo {
             ));
         }
         url
+    }
+
+    /// Only what names the database and the user. Any other parameter could be a secret, or mean nothing elsewhere.
+    pub fn without_secrets(&self) -> Self {
+        let mut params = self.params.clone();
+        params
+            .retain(|key, _| ["host", "port", "dbname", "user", "sslmode"].contains(&key.as_str()));
+        Self {
+            params,
+            password: None,
+        }
     }
 
     /// The first line of the password file that matches.

@@ -8,6 +8,7 @@ mod history;
 mod locks;
 mod rows;
 mod schema;
+mod snapshot;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -15,9 +16,9 @@ use std::time::Duration;
 
 use connection::{Connection, Fault, Step};
 pub use conninfo::ConnInfo;
-pub use locks::Holder;
-pub use rows::{Keep, Snapshot, Swap};
+pub use rows::{Keep, Swap};
 pub use schema::{Catalog, Creation, Table};
+pub use snapshot::Snapshot;
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
@@ -265,6 +266,13 @@ impl Server {
             }
             Fault::Sql(_, why) => error!("PostgreSQL at {label}: {why}"),
         }
+    }
+
+    /// What tells this database from any other, under whatever name it is reached.
+    pub fn identity(&self) -> Result<Option<String>> {
+        let sql =
+            "SELECT extract(epoch FROM pg_postmaster_start_time()) || ' ' || current_database()";
+        Ok(self.query(sql, &[])?.first().map(|row| row.get(0)))
     }
 
     /// Connects, and tells whether a pooler stands before the server.

@@ -4,8 +4,6 @@
 //! a creation lock; and compares the row with what the caller judged. It never takes a creation lock itself, since
 //! that would stop every Terraform run in the database.
 
-use std::sync::Mutex;
-
 use sha2::{Digest, Sha256};
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
@@ -13,10 +11,9 @@ use tokio_postgres::error::SqlState;
 use super::connection::{Connection, Fault, Step};
 use super::locks::HELD;
 use super::{Catalog, Server, Table};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Problem, Result, error};
 use crate::fs::crash_point;
 use crate::notice::warning;
-use crate::threads::lock;
 
 const DIGEST: &str = "sha256(convert_to(coalesce(data, ''), 'UTF8'))";
 const ABSENT: [SqlState; 2] = [SqlState::UNDEFINED_TABLE, SqlState::INVALID_SCHEMA_NAME];
@@ -52,7 +49,11 @@ impl Server {
         self.rows_of(table, self.try_query(sql, params)?)
     }
 
-    fn rows_of(&self, table: &Table, result: Result<Vec<Row>, Fault>) -> Result<Vec<Row>> {
+    pub(super) fn rows_of(
+        &self,
+        table: &Table,
+        result: Result<Vec<Row>, Fault>,
+    ) -> Result<Vec<Row>> {
         result.or_else(|fault| {
             if fault.is(&ABSENT) {
                 Ok(Vec::new())
@@ -88,7 +89,7 @@ impl Server {
                     "this role cannot keep the row in {}, so it may not retire or override it",
                     table.history()
                 )
-                .refused("denied")
+                .refused(Problem::Denied)
                 .hint(format!(
                     "run this as the owner of {table}, with CREATE on its schema"
                 )));
@@ -225,84 +226,23 @@ impl Server {
             Attempt::Garbled
         })
     }
-
-    /// A view of all tables as of one instant, which takes no state lock.
-    pub fn snapshot(&self) -> Result<Snapshot<'_>> {
-        let connection = self.connection()?;
-        let begin = self
-            .begin
-            .replace("READ COMMITTED", "REPEATABLE READ READ ONLY")
-            .replace("'2s'", "'8s'");
-        let begun = connection.batch([Step::Run(&format!("{begin}; SELECT 1; SAVEPOINT clean"))]);
-        let snapshot = Snapshot {
-            server: self,
-            connection: Mutex::new(Some(connection)),
-        };
-        begun.map(|_| snapshot).map_err(|fault| self.explain(fault))
-    }
 }
 
-pub struct Snapshot<'a> {
-    server: &'a Server,
-    connection: Mutex<Option<Connection>>,
-}
-
-impl Snapshot<'_> {
-    fn select(&self, table: &Table, sql: &str, params: &[&str]) -> Result<Vec<Row>> {
-        table.check()?;
-        let mut connection = lock(&self.connection);
-        // Going back to the savepoint clears any error, and frees the table for writers.
-        let steps = [Step::Query(sql, params), Step::Run("ROLLBACK TO clean")];
-        let result = connection
-            .as_ref()
-            .map_or(Err(Fault::Silent), |connection| connection.batch(steps));
-        if matches!(result, Err(Fault::Silent)) {
-            connection
-                .take()
-                .into_iter()
-                .for_each(|connection| self.server.discard(connection));
-        }
-        drop(connection);
-        self.server.rows_of(table, result.map(|[rows, _]| rows))
-    }
-
-    pub fn names(&self, table: &Table) -> Result<Vec<String>> {
-        Ok(self
-            .select(table, &names_sql(table), &[])?
-            .iter()
-            .map(|row| row.get(0))
-            .collect())
-    }
-
-    pub fn read(&self, table: &Table, name: &str) -> Result<Option<String>> {
-        only(table, self.select(table, &data_sql(table), &[name])?)
-    }
-}
-
-impl Drop for Snapshot<'_> {
-    fn drop(&mut self) {
-        if let Some(connection) = lock(&self.connection).take() {
-            let _ = connection.batch([Step::Run("ROLLBACK")]);
-            self.server.discard(connection);
-        }
-    }
-}
-
-fn names_sql(table: &Table) -> String {
+pub(super) fn names_sql(table: &Table) -> String {
     format!(
         "SELECT name::text FROM {} WHERE name IS NOT NULL ORDER BY name",
         table.sql()
     )
 }
 
-fn data_sql(table: &Table) -> String {
+pub(super) fn data_sql(table: &Table) -> String {
     format!(
         "SELECT coalesce(data, '')::text FROM {} WHERE name = $1",
         table.sql()
     )
 }
 
-fn only(table: &Table, rows: Vec<Row>) -> Result<Option<String>> {
+pub(super) fn only(table: &Table, rows: Vec<Row>) -> Result<Option<String>> {
     if rows.len() > 1 {
         return Err(error!("{table} has {} rows for one workspace", rows.len()).corrupt());
     }

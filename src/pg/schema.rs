@@ -11,17 +11,34 @@ use crate::error::{Result, error};
 const SEQUENCE: &str = "public.global_states_id_seq";
 pub(super) const NAME_LIMIT: usize = 63;
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Table {
     pub schema: String,
+    #[serde(rename = "table")]
     pub name: String,
 }
 
 /// What the backend's `skip_*` settings allow to be created.
-pub struct Creation<'a> {
+#[derive(Clone)]
+pub struct Creation {
     pub schema: bool,
     pub table: bool,
-    pub index: Option<&'a str>,
+    pub index: Option<String>,
+}
+
+impl Creation {
+    /// Fails if something is missing that may not be created.
+    pub fn check(&self, table: &Table, catalog: &Catalog) -> Result<()> {
+        let (setting, name) = match catalog {
+            Catalog { table: false, .. } if !self.table => ("table", table.to_string()),
+            Catalog { schema: false, .. } if !self.schema => ("schema", table.schema.clone()),
+            _ => return Ok(()),
+        };
+        Err(
+            error!("the {setting} {name} does not exist, and skip_{setting}_creation is set")
+                .hint("have an administrator create it; `tgstate doctor` prints the statements"),
+        )
+    }
 }
 
 /// What exists around a table, and what the role may do with it.
@@ -104,35 +121,16 @@ impl Server {
         Ok(catalog)
     }
 
-    /// Creates what `catalog` lacks. With `dry_run`, only checks that the settings allow it.
-    pub fn create(
-        &self,
-        table: &Table,
-        catalog: &Catalog,
-        allowed: &Creation<'_>,
-        dry_run: bool,
-    ) -> Result<()> {
+    /// Creates what `catalog` lacks.
+    pub fn create(&self, table: &Table, catalog: &Catalog, allowed: &Creation) -> Result<()> {
         if catalog.table {
             return Ok(());
         }
-        if !allowed.table || !(allowed.schema || catalog.schema) {
-            let (what, setting) = if allowed.table {
-                (table.schema.clone(), "schema")
-            } else {
-                (table.to_string(), "table")
-            };
-            return Err(error!(
-                "the {setting} {what} does not exist, and skip_{setting}_creation is set"
-            )
-            .hint("have an administrator create it; `tgstate doctor` prints the statements"));
-        }
-        if dry_run {
-            return Ok(());
-        }
+        allowed.check(table, catalog)?;
         // The row's own commit comes later in the log, and makes this one durable with it.
         let sql = format!(
             "SET LOCAL synchronous_commit = off; {}",
-            definition(table, catalog, allowed.index)
+            definition(table, catalog, allowed.index.as_deref())
         );
         self.define(&sql)?.map_err(|fault| self.explain(fault))
     }
@@ -174,7 +172,7 @@ impl Server {
     }
 
     /// The statements that an administrator must run before tgstate and the engines can use the table.
-    pub fn missing_grants(&self, table: &Table, allowed: &Creation<'_>) -> Result<Vec<String>> {
+    pub fn missing_grants(&self, table: &Table, allowed: &Creation) -> Result<Vec<String>> {
         let sql = "WITH n AS (SELECT oid FROM pg_namespace WHERE nspname = $1), \
                 c AS (SELECT c.oid, c.relowner FROM pg_class c, n WHERE c.relnamespace = n.oid AND c.relname = $2), \
                 s AS (SELECT oid FROM pg_class WHERE relname = 'global_states_id_seq' AND relnamespace = 'public'::regnamespace) \
@@ -190,7 +188,7 @@ impl Server {
         let (role, database, schema, name): (&str, &str, _, _) =
             (row.get(0), row.get(1), quote(&table.schema), table.sql());
         let lacks = |column| row.get::<_, Option<bool>>(column) == Some(false);
-        let by_hand = self.create(table, &catalog, allowed, true).is_err();
+        let by_hand = allowed.check(table, &catalog).is_err();
         let needed = [
             (by_hand, definition(table, &catalog, Some("states_by_name"))),
             (

@@ -1,28 +1,31 @@
 //! Tells which folders are stacks. A folder is looked at alone wherever that settles it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use globset::{GlobBuilder, GlobSet};
 
-use super::{STATE_FILE, WORKSPACE_DIR};
+use super::{STATE_FILE, Stack, WORKSPACE_DIR};
 use crate::error::{Context, Result};
 use crate::fs;
 use crate::git::Ignore;
 use crate::hcl::{self, CONFIG_NAMES, Loader};
 
+/// A folder with one of these entries is another project.
+const BOUNDARIES: [&str; 2] = [".git", crate::config::FILE];
+
 pub struct Finder {
-    pub(super) root: PathBuf,
+    pub root: PathBuf,
     pub(super) loader: Loader,
     exclude: GlobSet,
     ignore: Arc<Ignore>,
-    /// A folder with one of these entries is another project.
-    boundaries: [&'static str; 2],
+
     candidates: OnceLock<Result<Vec<Folder>>>,
     included: OnceLock<HashSet<PathBuf>>,
     called: OnceLock<HashSet<PathBuf>>,
+    pub(super) located: Mutex<HashMap<PathBuf, Arc<Stack>>>,
 }
 
 /// What the names in a folder say about it.
@@ -78,19 +81,18 @@ impl Finder {
         loader: Loader,
         exclude: &[String],
         ignore: Arc<Ignore>,
-        settings: &'static str,
     ) -> Result<Self> {
-        let (candidates, included, called) = Default::default();
-        let boundaries = [".git", settings];
+        let (candidates, included, called, located) = Default::default();
+
         Ok(Self {
             root: root.to_owned(),
             loader,
             exclude: globs(exclude)?,
             ignore,
-            boundaries,
             candidates,
             included,
             called,
+            located,
         })
     }
 
@@ -130,7 +132,7 @@ impl Finder {
         if dir != self.root
             && entries
                 .iter()
-                .any(|entry| self.boundaries.contains(&fs::name(entry)))
+                .any(|entry| BOUNDARIES.contains(&fs::name(entry)))
         {
             return Ok(());
         }

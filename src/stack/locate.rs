@@ -2,18 +2,35 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use super::find::Folder;
-use super::{Backend, CACHE, Files, Finder, Pg, STATE_FILE, Stack, WORKSPACE_DIR, cache_dirs};
-use crate::env::{self, Secret};
+use super::{
+    BackendConfig, CACHE, Files, Finder, Pg, STATE_FILE, Stack, WORKSPACE_DIR, cache_dirs,
+};
+use crate::env;
 use crate::error::{Error, Result};
 use crate::fs;
 use crate::hcl::Severity::{Fatal, Unsupported};
 use crate::hcl::{self, BackendBlock, Map, Outcome, Value};
+use crate::model::ServerId;
 use crate::notice::debug;
+use crate::pg::{Creation, Table};
+use crate::threads::lock;
 
 impl Finder {
-    pub(super) fn locate(&self, folder: &Folder, ask_terragrunt: bool) -> Stack {
+    pub(super) fn locate(&self, folder: &Folder, ask_terragrunt: bool) -> Arc<Stack> {
+        if let Some(known) = lock(&self.located).get(&folder.dir) {
+            return known.clone();
+        }
+        let stack = Arc::new(self.evaluate(folder, ask_terragrunt));
+        if ask_terragrunt || !matches!(stack.backend, BackendConfig::Unknown(_)) {
+            lock(&self.located).insert(folder.dir.clone(), stack.clone());
+        }
+        stack
+    }
+
+    fn evaluate(&self, folder: &Folder, ask_terragrunt: bool) -> Stack {
         let located = match &folder.config {
             Some(config) => self.rendered(config, ask_terragrunt, |config| {
                 self.terragrunt_backend(folder, config)
@@ -26,7 +43,8 @@ impl Finder {
                     .map_err(Error::from)
             }
         };
-        let (backend, cache) = located.unwrap_or_else(|error| (Backend::Unknown(error), None));
+        let (backend, cache) =
+            located.unwrap_or_else(|error| (BackendConfig::Unknown(error), None));
         Stack {
             path: fs::relative(&self.root, &folder.dir),
             dir: folder.dir.clone(),
@@ -36,7 +54,7 @@ impl Finder {
     }
 
     /// The stacks whose outputs this one reads, and with `ordering_too` those that merely run before it.
-    pub fn dependencies(&self, stack: &Stack, ordering_too: bool) -> Result<Vec<Stack>> {
+    pub fn dependencies(&self, stack: &Stack, ordering_too: bool) -> Result<Vec<Arc<Stack>>> {
         let Some(config) = Folder::read(&stack.dir)?.config else {
             return Ok(Vec::new());
         };
@@ -103,16 +121,17 @@ impl Finder {
         &self,
         folder: &Folder,
         config: &Value,
-    ) -> Outcome<(Backend, Option<PathBuf>)> {
+    ) -> Outcome<(BackendConfig, Option<PathBuf>)> {
         let download_dir = config
             .get_string("download_dir")?
             .filter(|dir| !dir.is_empty());
-        let cache = folder.dir.join(download_dir.as_deref().unwrap_or(CACHE));
+        let download_dir = env::var("TG_DOWNLOAD_DIR").or(download_dir.as_deref());
+        let cache = fs::clean(&folder.dir.join(download_dir.unwrap_or(CACHE)));
         let block = match config.get("remote_state")? {
             Some(remote) => {
                 let kind = remote.get_string("backend")?.unwrap_or_default();
                 if kind != "local" && kind != "pg" {
-                    return Ok((Backend::Other(kind), Some(cache)));
+                    return Ok((BackendConfig::Other(kind), Some(cache)));
                 }
                 // Without `generate`, the settings are laid over those of the module's own block.
                 let own = if remote.get("generate")?.is_some() {
@@ -144,7 +163,7 @@ impl Finder {
             if path.is_absolute() {
                 Ok(path.into())
             } else {
-                in_cache(&cache, terraform, path)
+                in_cache(&cache, &folder.dir, terraform, path)
             }
         })?;
         let extra = format!("{:?}", terraform.get("extra_arguments")?);
@@ -157,10 +176,10 @@ impl Finder {
         .into_iter()
         .find(|word| extra.contains(word));
         match (overriding, &backend) {
-            (Some(word), Backend::Local(_) | Backend::Pg(_)) => Err(Fatal.because(format!(
+            (Some(word), BackendConfig::Local(_) | BackendConfig::Pg(_)) => Err(Fatal.because(format!(
                 "`extra_arguments` sets {word}, which hides the state's place; move it into the backend's config"
             ))),
-            _ => Ok((backend, Some(fs::clean(&cache)))),
+            _ => Ok((backend, Some(cache))),
         }
     }
 
@@ -204,7 +223,7 @@ impl Finder {
             )
         };
         let module = local_source(&folder.dir, config)?
-            .or(cache_dirs(cache)?.pop())
+            .or(cache_dirs(cache, &folder.dir)?.pop())
             .ok_or_else(unfetched)?;
         self.module_backend(&Folder::read(&module)?.module_files)
     }
@@ -236,7 +255,7 @@ pub(super) fn local_source(dir: &Path, config: &Value) -> Outcome<Option<PathBuf
 }
 
 /// Where a relative path leads from the folder in which Terragrunt runs the engine.
-fn in_cache(cache: &Path, terraform: &Value, path: &Path) -> Outcome<PathBuf> {
+fn in_cache(cache: &Path, unit: &Path, terraform: &Value, path: &Path) -> Outcome<PathBuf> {
     if path.starts_with("..") {
         let source = terraform.get_string("source")?.unwrap_or_default();
         let address = source
@@ -254,7 +273,7 @@ fn in_cache(cache: &Path, terraform: &Value, path: &Path) -> Outcome<PathBuf> {
             return Ok(outside);
         }
     }
-    let dirs = cache_dirs(cache)?;
+    let dirs = cache_dirs(cache, unit)?;
     let dir = dirs
         .iter()
         .find(|dir| dir.join(path).exists())
@@ -268,7 +287,7 @@ fn in_cache(cache: &Path, terraform: &Value, path: &Path) -> Outcome<PathBuf> {
 fn backend(
     block: Option<BackendBlock>,
     place: impl Fn(&Path) -> Outcome<PathBuf>,
-) -> Outcome<Backend> {
+) -> Outcome<BackendConfig> {
     let BackendBlock { kind, config } = block.unwrap_or_else(|| BackendBlock {
         kind: "local".into(),
         config: Map::new(),
@@ -289,24 +308,25 @@ fn backend(
         place(Path::new(text(key)?.as_deref().unwrap_or(default))).map(|path| fs::clean(&path))
     };
     Ok(match kind.as_str() {
-        "local" => Backend::Local(Files {
+        "local" => BackendConfig::Local(Files {
             path: path("path", STATE_FILE)?,
             workspace_dir: path("workspace_dir", WORKSPACE_DIR)?,
         }),
-        "pg" => Backend::Pg(Pg {
-            conn_str: text("conn_str")?.map(Secret::new),
-            schema: name("schema_name", "terraform_remote_state")?,
-            table: name("table_name", "states")?,
-            index: if skips("skip_index_creation")? {
-                None
-            } else {
-                Some(name("index_name", "states_by_name")?)
+        "pg" => BackendConfig::Pg(Pg {
+            server: ServerId::of(text("conn_str")?.as_deref()),
+            table: Table {
+                schema: name("schema_name", "terraform_remote_state")?,
+                name: name("table_name", "states")?,
             },
-            create_schema: !skips("skip_schema_creation")?,
-            create_table: !skips("skip_table_creation")?,
+            creation: Creation {
+                schema: !skips("skip_schema_creation")?,
+                table: !skips("skip_table_creation")?,
+                index: (!skips("skip_index_creation")?)
+                    .then_some(name("index_name", "states_by_name")?),
+            },
         }),
         "" => return Err(Unsupported.because("`remote_state` names no backend")),
-        _ => Backend::Other(kind),
+        _ => BackendConfig::Other(kind),
     })
 }
 

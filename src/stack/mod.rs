@@ -1,39 +1,46 @@
 //! Stacks, and where their HCL says that their state lives. The HCL is the only source, and nothing is guessed.
 
+mod cache;
 mod find;
 mod locate;
 mod select;
+mod target;
 
 use std::path::{Path, PathBuf};
 
+pub use cache::{CACHE, cache_dirs, cache_name};
 pub use find::Finder;
+pub use target::Target;
 
-use crate::env::Secret;
 use crate::error::{Error, Result};
 use crate::fs;
+use crate::model::{Address, DEFAULT_WORKSPACE, ServerId};
+use crate::pg::{Creation, Table};
 
-pub const DEFAULT_WORKSPACE: &str = "default";
 pub const STATE_FILE: &str = "terraform.tfstate";
 pub const WORKSPACE_DIR: &str = "terraform.tfstate.d";
-pub const CACHE: &str = ".terragrunt-cache";
 
-#[derive(Clone)]
 pub struct Stack {
     /// From the root of the repository.
     pub path: String,
     pub dir: PathBuf,
-    pub backend: Backend,
+    pub backend: BackendConfig,
     /// Where Terragrunt makes its working folders. `None` for a plain root module.
     pub cache: Option<PathBuf>,
 }
 
-#[derive(Clone)]
-pub enum Backend {
+pub enum BackendConfig {
     Local(Files),
     Pg(Pg),
     /// Has no tier, and is left alone.
     Other(String),
     Unknown(Error),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tier {
+    Zero,
+    One,
 }
 
 /// The plaintext files of the local backend.
@@ -43,15 +50,10 @@ pub struct Files {
     pub workspace_dir: PathBuf,
 }
 
-#[derive(Clone)]
 pub struct Pg {
-    pub conn_str: Option<Secret>,
-    pub schema: String,
-    pub table: String,
-    /// `None` under `skip_index_creation`.
-    pub index: Option<String>,
-    pub create_schema: bool,
-    pub create_table: bool,
+    pub server: ServerId,
+    pub table: Table,
+    pub creation: Creation,
 }
 
 impl Files {
@@ -65,86 +67,58 @@ impl Files {
 
     pub fn of(&self, workspace: &str) -> PathBuf {
         if workspace == DEFAULT_WORKSPACE {
-            self.path.clone()
-        } else {
-            self.workspace_dir.join(workspace).join(STATE_FILE)
+            return self.path.clone();
         }
-    }
-
-    /// The names that have a folder, whether or not it holds a state.
-    pub fn workspaces(&self) -> Result<Vec<String>> {
-        let named = fs::list(&self.workspace_dir)?
-            .into_iter()
-            .filter(|dir| dir.is_dir())
-            .map(|dir| fs::name(&dir).into());
-        Ok(named.chain([DEFAULT_WORKSPACE.into()]).collect())
+        self.workspace_dir.join(workspace).join(STATE_FILE)
     }
 }
 
 impl Stack {
-    /// A stack that no HCL describes any more.
-    pub fn gone(root: &Path, path: &str) -> Self {
-        let dir = fs::clean(&root.join(path));
-        Self {
-            path: path.into(),
-            backend: Backend::Other("none".into()),
-            cache: Some(dir.join(CACHE)),
-            dir,
-        }
-    }
-
     pub fn name(&self) -> &str {
         fs::name(&self.dir)
     }
 
-    pub fn tier(&self) -> Option<u8> {
+    pub fn tier(&self) -> Option<Tier> {
         match self.backend {
-            Backend::Local(_) => Some(0),
-            Backend::Pg(_) => Some(1),
-            Backend::Other(_) | Backend::Unknown(_) => None,
+            BackendConfig::Local(_) => Some(Tier::Zero),
+            BackendConfig::Pg(_) => Some(Tier::One),
+            BackendConfig::Other(_) | BackendConfig::Unknown(_) => None,
         }
     }
 
-    /// The stack as a word of a shell command.
-    pub fn argument(&self) -> String {
-        shell_words::quote(&format!(
-            "{}{}",
-            if self.path.starts_with('-') { "./" } else { "" },
-            self.path
-        ))
-        .into()
+    pub fn files(&self) -> Option<&Files> {
+        match &self.backend {
+            BackendConfig::Local(files) => Some(files),
+            _ => None,
+        }
+    }
+
+    pub fn pg(&self) -> Option<&Pg> {
+        match &self.backend {
+            BackendConfig::Pg(pg) => Some(pg),
+            _ => None,
+        }
+    }
+
+    /// Where a workspace's state is stored, if tgstate looks after it.
+    pub fn address(&self, root: &Path, workspace: &str) -> Option<Address> {
+        match &self.backend {
+            BackendConfig::Local(files) => Some(Address::encrypted(root, &files.of(workspace))),
+            BackendConfig::Pg(pg) => Some(Address::row(&pg.server, &pg.table, workspace)),
+            BackendConfig::Other(_) | BackendConfig::Unknown(_) => None,
+        }
     }
 
     /// The folders in which Terragrunt has run an engine for this stack.
     pub fn cache_dirs(&self) -> Result<Vec<PathBuf>> {
-        self.cache.as_deref().map_or(Ok(Vec::new()), cache_dirs)
-    }
-}
-
-/// Each download is two levels down. With a `//` in the source, the engine runs in a folder below that.
-fn cache_dirs(cache: &Path) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    let mut pending = vec![(cache.to_owned(), 0)];
-    while let Some((dir, depth)) = pending.pop() {
-        let entries = fs::list(&dir)?;
-        let marked = |entry: &PathBuf| {
-            matches!(
-                fs::name(entry),
-                ".terraform" | ".terragrunt-module-manifest" | "errored.tfstate"
-            )
-        };
-        if depth == 2 || depth > 2 && entries.iter().any(marked) {
-            found.push(dir);
+        match &self.cache {
+            Some(cache) => cache_dirs(cache, &self.dir),
+            None => Ok(Vec::new()),
         }
-        let below = entries
-            .into_iter()
-            .filter(|entry| depth < 2 || !fs::name(entry).starts_with('.'));
-        pending.extend(
-            below
-                .filter(|entry| entry.symlink_metadata().is_ok_and(|meta| meta.is_dir()))
-                .map(|dir| (dir, depth + 1)),
-        );
     }
-    found.sort();
-    Ok(found)
+
+    /// The same, after the stack's own folder.
+    pub fn working_dirs(&self) -> Result<Vec<PathBuf>> {
+        Ok([vec![self.dir.clone()], self.cache_dirs()?].concat())
+    }
 }

@@ -1,6 +1,7 @@
 //! From what the user typed, or where they stand, to stacks.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::find::{Folder, globs};
 use super::{Finder, Stack};
@@ -9,7 +10,7 @@ use crate::{fs, threads};
 
 impl Finder {
     /// The stacks that `patterns` name. With none: the stack that holds `cwd`, else every stack below it.
-    pub fn select(&self, cwd: &Path, patterns: &[String]) -> Result<Vec<Stack>> {
+    pub fn select(&self, cwd: &Path, patterns: &[String]) -> Result<Vec<Arc<Stack>>> {
         let mut folders = if patterns.is_empty() {
             self.around(cwd)?
         } else {
@@ -29,24 +30,24 @@ impl Finder {
     }
 
     /// Every stack in or below a folder. Without `ask_terragrunt`, one that needs it has an unknown backend.
-    pub fn below(&self, dir: &Path, ask_terragrunt: bool) -> Result<Vec<Stack>> {
+    pub fn below(&self, dir: &Path, ask_terragrunt: bool) -> Result<Vec<Arc<Stack>>> {
         Ok(self.locate_all(&self.folders_below(dir)?, ask_terragrunt))
     }
 
     /// The stack in exactly this folder, if it is one.
-    pub fn at(&self, dir: &Path) -> Result<Option<Stack>> {
+    pub fn at(&self, dir: &Path) -> Result<Option<Arc<Stack>>> {
         let folder = Folder::read(dir)?;
         Ok(self.is_stack(&folder).then(|| self.locate(&folder, true)))
     }
 
-    pub fn holding(&self, dir: &Path) -> Result<Option<Stack>> {
+    pub fn holding(&self, dir: &Path) -> Result<Option<Arc<Stack>>> {
         Ok(self
             .folder_holding(dir)?
             .map(|folder| self.locate(&folder, true)))
     }
 
     /// The paths of all stacks, which takes no evaluation of their backends.
-    pub fn paths(&self) -> Result<Vec<String>> {
+    fn paths(&self) -> Result<Vec<String>> {
         Ok(self
             .folders_below(&self.root)?
             .iter()
@@ -54,7 +55,7 @@ impl Finder {
             .collect())
     }
 
-    fn locate_all(&self, folders: &[Folder], ask_terragrunt: bool) -> Vec<Stack> {
+    fn locate_all(&self, folders: &[Folder], ask_terragrunt: bool) -> Vec<Arc<Stack>> {
         threads::compute(folders, |folder| self.locate(folder, ask_terragrunt))
     }
 

@@ -94,6 +94,8 @@ pub struct Ancestry {
     /// Newest first.
     pub ancestors: Vec<VersionId>,
     pub provenance: Provenance,
+    /// What this version is to older ones, where something other than its own record shows that. Never stored.
+    pub proved: Vec<(VersionId, Relation)>,
 }
 
 impl Ancestry {
@@ -112,7 +114,18 @@ impl Ancestry {
 
     /// Whether the ancestors go back far enough to include any version of this serial.
     pub fn reaches(&self, serial: u64) -> bool {
-        self.ancestors.iter().any(|mark| mark.0 <= serial)
+        self.ancestors.iter().any(|version| version.0 <= serial)
+    }
+
+    /// What the record or a proof says that this version is to `other`.
+    pub(super) fn known_relation(&self, other: &State) -> Option<Relation> {
+        // The serial is compared first, since an id costs a pass over the text.
+        let is_other = |version: &VersionId| version.0 == other.serial && version.1 == other.id();
+        if self.ancestors.iter().any(is_other) {
+            return Some(Relation::Descendant);
+        }
+        let proof = self.proved.iter().find(|(version, _)| is_other(version));
+        proof.map(|(_, relation)| *relation)
     }
 }
 
@@ -124,46 +137,27 @@ pub enum Relation {
     Unknown,
 }
 
-impl State {
-    pub fn add_parent(&mut self, parent: &State) {
-        self.ancestry
-            .add_parent(parent.version_id(), &parent.ancestry.ancestors);
+/// What `state` is to `other`, a different version of the same lineage.
+pub fn relation(state: &State, other: &State) -> Relation {
+    if let Some(known) = state.ancestry.known_relation(other) {
+        return known;
     }
-
-    fn descends_from(&self, other: &State) -> bool {
-        // The serial is compared first, since an id costs a pass over the text.
-        self.ancestry
-            .ancestors
-            .iter()
-            .any(|mark| mark.0 == other.serial && mark.1 == other.id())
+    match other.ancestry.known_relation(state) {
+        Some(Relation::Descendant) => return Relation::Ancestor,
+        Some(known) => return known,
+        None => {}
     }
-
-    /// What this version is to `other`, a different version of the same lineage.
-    pub fn relation_to(&self, other: &State) -> Relation {
-        let (low, high) = if self.serial <= other.serial {
-            (self, other)
-        } else {
-            (other, self)
-        };
-        if self.descends_from(other) {
-            return Relation::Descendant;
-        }
-        if other.descends_from(self) {
-            return Relation::Ancestor;
-        }
-        match (low.ancestry.provenance, high.ancestry.provenance) {
-            (Provenance::Edited, Provenance::Stored) => Relation::Diverged,
-            (Provenance::Stored, _) if high.ancestry.reaches(low.serial) => Relation::Diverged,
-            // Its line passed through another version at that very serial.
-            _ if high
-                .ancestry
-                .ancestors
-                .iter()
-                .any(|mark| mark.0 == low.serial) =>
-            {
-                Relation::Diverged
-            }
-            _ => Relation::Unknown,
-        }
+    let (low, high) = if state.serial <= other.serial {
+        (state, &other.ancestry)
+    } else {
+        (other, &state.ancestry)
+    };
+    // The line of the higher one passed through another version at that very serial.
+    let passed_by = high.ancestors.iter().any(|version| version.0 == low.serial);
+    match (low.ancestry.provenance, high.provenance) {
+        (Provenance::Edited, Provenance::Stored) => Relation::Diverged,
+        (Provenance::Stored, _) if high.reaches(low.serial) => Relation::Diverged,
+        _ if passed_by => Relation::Diverged,
+        _ => Relation::Unknown,
     }
 }

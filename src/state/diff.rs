@@ -11,10 +11,17 @@ use crate::json::{self, get};
 #[derive(Serialize)]
 pub struct Change {
     pub address: String,
-    /// `added`, `removed` or `changed`.
-    pub action: &'static str,
+    pub action: Action,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub attributes: Vec<Attribute>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Added,
+    Removed,
+    Changed,
 }
 
 #[derive(Serialize, PartialEq)]
@@ -49,11 +56,11 @@ pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) ->
         let pair = [before.get(address).copied(), after.get(address).copied()];
         let action = match pair {
             [Some(a), Some(b)] if json::equal(a, b, as_f64) => return None,
-            [Some(_), Some(_)] => "changed",
-            [None, _] => "added",
-            [_, None] => "removed",
+            [Some(_), Some(_)] => Action::Changed,
+            [None, _] => Action::Added,
+            [_, None] => Action::Removed,
         };
-        let listed = show_values || action == "changed";
+        let listed = show_values || action == Action::Changed;
         let attributes = if listed {
             attributes(pair, as_f64, secrets.as_ref())
         } else {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::State;
 use super::parts::{Item, Members, Parts};
-use crate::error::{Result, error};
+use crate::error::{Against, Problem, Result, error};
 use crate::json::{self, Layout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
         return Err(error!(
             "the two sides have different lineages, so they are not versions of one state"
         )
-        .refused("unrelated"));
+        .refused(Problem::Unrelated(Against::State)));
     }
     let (base_parts, our_parts, their_parts) =
         (base.map(State::parts), ours.parts(), theirs.parts());
@@ -40,7 +40,7 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
         return Err(error!(
             "a state in format 3, or one that OpenTofu encrypts itself, cannot be merged"
         )
-        .refused("forked"));
+        .refused(Problem::Forked));
     }
     let mut merger = Merger {
         items: [base_parts.as_ref(), Some(&our_parts), Some(&their_parts)].map(|parts| {

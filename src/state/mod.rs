@@ -10,9 +10,9 @@ mod verdict;
 
 use std::sync::{Arc, OnceLock};
 
-pub use ancestry::{Ancestry, Id, Provenance, Relation, VersionId};
+pub use ancestry::{Ancestry, Id, Provenance, Relation, VersionId, relation};
 pub use parts::Parts;
-pub use verdict::{LineageSerial, Verdict, judge};
+pub use verdict::{LineageSerial, Verdict, judge, judge_backup, judge_later};
 
 use crate::error::{Result, error};
 use crate::json;
@@ -27,7 +27,8 @@ pub struct State {
     /// Stock sops has been over it, so its numbers may have lost digits.
     pub rounded: bool,
     pub ancestry: Ancestry,
-    id: OnceLock<Id>,
+    /// Shared with clones, since it costs a pass over the text.
+    id: Arc<OnceLock<Id>>,
 }
 
 impl State {
@@ -68,7 +69,7 @@ impl State {
             opaque,
             rounded: false,
             ancestry: Ancestry::default(),
-            id: OnceLock::new(),
+            id: Arc::default(),
         })
     }
 
@@ -107,6 +108,11 @@ impl State {
         })
     }
 
+    /// Whether it manages anything, as far as can be told.
+    pub fn has_objects(&self) -> bool {
+        self.opaque || !self.parts().objects().is_empty()
+    }
+
     /// Whether an engine wrote this only to claim a workspace. At a higher serial, an empty state was destroyed.
     pub fn is_placeholder(&self) -> bool {
         self.serial <= 1 && !self.opaque && self.text.len() < 4096 && self.parts().is_empty()
@@ -127,6 +133,21 @@ impl State {
                     content(&other.text),
                     self.rounded || other.rounded,
                 ))
+    }
+
+    pub fn add_parent(&mut self, parent: &Self) {
+        self.ancestry
+            .add_parent(parent.version_id(), &parent.ancestry.ancestors);
+    }
+
+    pub fn descends_from(&self, other: &Self) -> bool {
+        self.lineage == other.lineage
+            && self.ancestry.known_relation(other) == Some(Relation::Descendant)
+    }
+
+    /// Whether `other` has nothing to give: it is this state, or its proved ancestor. A lower serial proves nothing.
+    pub fn contains(&self, other: &Self) -> bool {
+        other.is_placeholder() || self.same_as(other) || self.descends_from(other)
     }
 
     /// Of two states that are the same, whether this one has digits that stock sops took from the other.
@@ -174,7 +195,7 @@ impl State {
             serial,
             lineage: self.lineage.clone(),
             ancestry: self.ancestry.clone(),
-            id: OnceLock::new(),
+            id: Arc::default(),
             ..*self
         })
     }

@@ -16,6 +16,7 @@ pub struct Parts<'a> {
 
 pub struct Resource<'a> {
     pub address: String,
+    managed: bool,
     text: &'a str,
     pub(super) members: Members<'a>,
     pub instances: Vec<Item<'a>>,
@@ -103,6 +104,7 @@ impl<'a> Parts<'a> {
             }];
             self.resources.push(Resource {
                 address,
+                managed: !key.starts_with("data."),
                 text,
                 members: Vec::new(),
                 instances,
@@ -114,6 +116,14 @@ impl<'a> Parts<'a> {
         self.resources
             .iter()
             .flat_map(|resource| &resource.instances)
+    }
+
+    /// A name for each real object that the state manages, which stays when the object changes or moves.
+    pub fn objects(&self) -> Vec<String> {
+        let managed = self.resources.iter().filter(|resource| resource.managed);
+        managed
+            .flat_map(|resource| resource.instances.iter().map(|item| resource.object(item)))
+            .collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -173,9 +183,22 @@ impl<'a> Resource<'a> {
             .collect();
         Self {
             address,
+            managed: mode.is_empty(),
             text,
             members: fields,
             instances,
+        }
+    }
+
+    fn object(&self, instance: &Item<'_>) -> String {
+        let attributes = members(get(&members(Some(instance.text)), "attributes"));
+        let kind = get_string(&self.members, "type").unwrap_or_default();
+        match get_string(&attributes, "id").as_deref() {
+            // Some providers give every object one id.
+            None | Some("" | "-" | "none" | "static") => {
+                format!("{} {}", instance.address, instance.text)
+            }
+            Some(id) => format!("{kind} {id}"),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! The one decision: whether an incoming state may replace the current one.
 
-use super::{Relation, State};
+use super::{Relation, State, relation};
+use crate::error::{Against, Error, Kind, Problem};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     Same,
     Create,
@@ -13,23 +15,30 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Same => "same",
-            Self::Create => "create",
-            Self::Advance => "advance",
-            Self::Unrelated => "unrelated",
-            Self::Forked => "forked",
-            Self::Behind => "behind",
-        }
-    }
-
     pub fn refuses(self) -> bool {
         matches!(self, Self::Unrelated | Self::Forked | Self::Behind)
     }
+
+    /// The problem that a refusing verdict stands for.
+    pub fn problem(self, against: Against) -> Problem {
+        match self {
+            Self::Unrelated => Problem::Unrelated(against),
+            Self::Behind => Problem::Behind(against),
+            _ => Problem::Forked,
+        }
+    }
+
+    /// The verdict behind an error, if it is one that `--accept` overrides.
+    pub fn of(error: &Error) -> Option<(Self, Against)> {
+        match error.kind {
+            Kind::Refused(Problem::Unrelated(against)) => Some((Self::Unrelated, against)),
+            Kind::Refused(Problem::Behind(against)) => Some((Self::Behind, against)),
+            Kind::Refused(Problem::Forked) => Some((Self::Forked, Against::State)),
+            _ => None,
+        }
+    }
 }
 
-/// The lineage that a state must have, and its lowest acceptable serial.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LineageSerial {
     pub lineage: String,
@@ -37,12 +46,15 @@ pub struct LineageSerial {
 }
 
 impl LineageSerial {
-    /// How `found` fails to meet this floor, if it does.
-    pub fn objection(&self, found: &LineageSerial) -> Option<Verdict> {
-        if found.lineage != self.lineage {
-            return Some(Verdict::Unrelated);
+    /// Fails unless this has the lineage of `lowest`, and no lower a serial.
+    pub fn check_at_least(&self, lowest: &Self) -> Result<(), Verdict> {
+        if self.lineage != lowest.lineage {
+            return Err(Verdict::Unrelated);
         }
-        (found.serial < self.serial).then_some(Verdict::Behind)
+        if self.serial < lowest.serial {
+            return Err(Verdict::Behind);
+        }
+        Ok(())
     }
 }
 
@@ -51,24 +63,41 @@ pub fn judge(incoming: &State, current: Option<&State>, ledger: Option<&LineageS
         return Verdict::Same;
     }
     let Some(current) = current.filter(|current| !current.is_placeholder()) else {
-        return ledger
-            .and_then(|floor| floor.objection(&incoming.lineage_serial()))
-            .unwrap_or(Verdict::Create);
+        let short =
+            ledger.and_then(|lowest| incoming.lineage_serial().check_at_least(lowest).err());
+        return short.unwrap_or(Verdict::Create);
     };
     if incoming.lineage != current.lineage {
         return Verdict::Unrelated;
     }
-    match incoming.relation_to(current) {
+    let drops_something = || !current.missing_from(incoming).is_empty();
+    match relation(incoming, current) {
         Relation::Diverged => Verdict::Forked,
         Relation::Ancestor => Verdict::Behind,
         _ if incoming.serial < current.serial => Verdict::Behind,
-        Relation::Unknown
-            if incoming.serial == current.serial || !current.missing_from(incoming).is_empty() =>
-        {
+        Relation::Unknown if incoming.serial == current.serial || drops_something() => {
             Verdict::Forked
         }
         Relation::Unknown | Relation::Descendant => Verdict::Advance,
     }
+}
+
+/// The verdict on versions that may be many applies apart. A destroy may lie between them, so only a proof is a fork.
+pub fn judge_later(now: &State, earlier: &State) -> Verdict {
+    let verdict = judge(now, Some(earlier), None);
+    let unproved = verdict == Verdict::Forked
+        && now.serial > earlier.serial
+        && relation(now, earlier) != Relation::Diverged;
+    if unproved { Verdict::Advance } else { verdict }
+}
+
+/// The same against a backup. That may hold a version that no record lists, so a fork must also drop something.
+pub fn judge_backup(now: &State, backup: &State) -> Verdict {
+    let verdict = judge_later(now, backup);
+    let harmless = verdict == Verdict::Forked
+        && now.serial > backup.serial
+        && backup.missing_from(now).is_empty();
+    if harmless { Verdict::Advance } else { verdict }
 }
 
 #[cfg(test)]

@@ -8,11 +8,13 @@ use serde_json::json;
 
 use super::http::header;
 use super::{Failure, Vault, raw};
+use crate::config::{self, Method};
 use crate::env::{self, Secret};
 use crate::error::{Context, Result, error};
 use crate::fs;
 use crate::threads::lock;
 
+const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 const LOOKUP: &str = "auth/token/lookup-self";
 
 pub enum Login {
@@ -25,6 +27,31 @@ pub enum Login {
     AppRole {
         mount: String,
     },
+}
+
+impl Login {
+    pub fn new(settings: &config::Login, root: &Path) -> Self {
+        let mount = |default: &str| settings.mount.clone().unwrap_or_else(|| default.into());
+        let (role, file) = (
+            settings.role.clone(),
+            settings.jwt_file.as_ref().map(|file| root.join(file)),
+        );
+        match settings.method {
+            Method::Approle => Self::AppRole {
+                mount: mount("approle"),
+            },
+            Method::Jwt => Self::Jwt {
+                mount: mount("jwt"),
+                role,
+                file,
+            },
+            Method::Kubernetes => Self::Jwt {
+                mount: mount("kubernetes"),
+                role,
+                file: file.or(Some(SERVICE_ACCOUNT_TOKEN.into())),
+            },
+        }
+    }
 }
 
 pub(super) struct Token {
@@ -140,10 +167,6 @@ impl Vault {
     /// Whether any request has needed a token.
     pub fn in_use(&self) -> bool {
         lock(&self.token).is_some()
-    }
-
-    pub fn has_login(&self) -> bool {
-        self.login.is_some()
     }
 
     /// The token that a login gave, which no other program could find.

@@ -4,6 +4,7 @@
 //! keeps the lineage and serial that its last holder left, so that a clone which has not pulled can tell.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -18,13 +19,27 @@ use crate::state::LineageSerial;
 /// A lock that has not been renewed for this long is free.
 const STALE_SECONDS: i64 = 30 * 60;
 
-/// The newest state of each workspace that a holder has left.
-pub type Marks = BTreeMap<String, LineageSerial>;
+/// What the last holder left in a workspace.
+#[derive(Clone)]
+pub enum Latest {
+    State(LineageSerial),
+    /// It has left Tier 0, at this serial.
+    Moved(u64),
+}
 
-/// The lineage in the mark of a state that has left Tier 0.
-pub const MOVED: &str = "moved to PostgreSQL";
+impl Latest {
+    pub fn serial(&self) -> u64 {
+        match self {
+            Self::State(state) => state.serial,
+            Self::Moved(serial) => *serial,
+        }
+    }
+}
 
-#[derive(PartialEq)]
+/// Stored in the place of a lineage for [`Latest::Moved`].
+const MOVED: &str = "moved to PostgreSQL";
+
+#[derive(Clone, PartialEq)]
 pub struct Holder {
     name: String,
     acquired: i64,
@@ -33,12 +48,14 @@ pub struct Holder {
 }
 
 /// The secret as last seen.
-pub struct Lock<'a> {
-    vault: &'a Vault,
+#[derive(Clone)]
+pub struct Lock {
+    vault: Arc<Vault>,
     pub path: String,
     version: u64,
     pub holder: Option<Holder>,
-    pub marks: Marks,
+    /// By workspace.
+    pub latest: BTreeMap<String, Latest>,
     /// The process that wrote this version.
     writer: Option<String>,
 }
@@ -82,32 +99,31 @@ impl std::fmt::Display for Holder {
     }
 }
 
-impl Vault {
-    pub fn read_lock(&self, path: &str) -> Result<Lock<'_>> {
-        let (path, versioned) = self.secret_path(path.trim_matches('/'))?;
+impl Lock {
+    pub const RENEW_EVERY: Duration = Duration::from_mins(5);
+
+    pub fn read(vault: &Arc<Vault>, path: &str) -> Result<Self> {
+        let (path, versioned) = vault.secret_path(path.trim_matches('/'))?;
         if !versioned {
             return Err(error!("{path} is not in a KV version 2 engine")
                 .hint("`vault.lock` needs check-and-set"));
         }
-        let mut lock = Lock {
-            vault: self,
+        let mut lock = Self {
+            vault: vault.clone(),
             path,
             version: 0,
             holder: None,
-            marks: Marks::new(),
+            latest: BTreeMap::new(),
             writer: None,
         };
         lock.refresh()?;
         Ok(lock)
     }
 
-    pub fn require_lock(&self, path: &str) -> Result<()> {
-        self.require(&self.read_lock(path)?.path, &["create", "read", "update"])
+    pub fn check_capabilities(&self) -> Result<()> {
+        self.vault
+            .require(&self.path, &["create", "read", "update"])
     }
-}
-
-impl Lock<'_> {
-    pub const RENEW_EVERY: Duration = Duration::from_mins(5);
 
     fn refresh(&mut self) -> Result<()> {
         // A soft-deleted secret, which is how the script releases, is a 404 whose body has the version to name next.
@@ -140,20 +156,17 @@ impl Lock<'_> {
                 .unwrap_or_default(),
             namespace: text("pid_namespace"),
         });
-        let mark = |key: &String| {
-            let suffix = key.strip_prefix("lineage")?;
-            let floor = LineageSerial {
-                lineage: text(key)?,
-                serial: text(&format!("serial{suffix}"))?.parse().ok()?,
+        let latest = |key: &String| {
+            let (suffix, lineage) = (key.strip_prefix("lineage")?, text(key)?);
+            let serial = text(&format!("serial{suffix}"))?.parse().ok()?;
+            let latest = match lineage.as_str() {
+                MOVED => Latest::Moved(serial),
+                _ => Latest::State(LineageSerial { lineage, serial }),
             };
-            Some((suffix.strip_prefix(':').unwrap_or("default").into(), floor))
+            Some((suffix.strip_prefix(':').unwrap_or("default").into(), latest))
         };
-        self.marks = answer["data"]["data"]
-            .as_object()
-            .into_iter()
-            .flat_map(|data| data.keys())
-            .filter_map(mark)
-            .collect();
+        let fields = answer["data"]["data"].as_object().into_iter().flatten();
+        self.latest = fields.filter_map(|(key, _)| latest(key)).collect();
         Ok(())
     }
 
@@ -167,14 +180,18 @@ impl Lock<'_> {
             (data["user"], data["pid_namespace"]) =
                 (json!(env::username()), json!(holder.namespace));
         }
-        for (workspace, floor) in &self.marks {
+        for (workspace, latest) in &self.latest {
+            let (lineage, serial) = match latest {
+                Latest::State(state) => (state.lineage.as_str(), state.serial),
+                Latest::Moved(serial) => (MOVED, *serial),
+            };
             let suffix = if workspace == "default" {
                 String::new()
             } else {
                 format!(":{workspace}")
             };
-            data[format!("lineage{suffix}")] = json!(floor.lineage);
-            data[format!("serial{suffix}")] = json!(floor.serial.to_string());
+            data[format!("lineage{suffix}")] = json!(lineage);
+            data[format!("serial{suffix}")] = json!(serial.to_string());
         }
         match self.vault.request(
             &self.path,
@@ -200,19 +217,22 @@ impl Lock<'_> {
         self.version == 0
     }
 
+    /// Fails if a run that may still be alive holds the lock.
+    pub fn check_free(&self) -> Result<()> {
+        match &self.holder {
+            Some(holder) if !holder.is_gone() => Err(Error::locked(
+                format_args!("{} in Vault", self.path),
+                holder,
+            )),
+            _ => Ok(()),
+        }
+    }
+
     pub fn acquire(&mut self) -> Result<()> {
         loop {
-            match &self.holder {
-                Some(holder) if holder.is_gone() => {
-                    warning!("taking over {}, abandoned by {holder}", self.path)
-                }
-                Some(holder) => {
-                    return Err(Error::locked(
-                        format_args!("{} in Vault", self.path),
-                        holder,
-                    ));
-                }
-                None => {}
+            self.check_free()?;
+            if let Some(holder) = &self.holder {
+                warning!("taking over {}, abandoned by {holder}", self.path);
             }
             if self.write(Some(Holder::this_process()))? {
                 return Ok(());
@@ -220,13 +240,21 @@ impl Lock<'_> {
         }
     }
 
-    /// Renews or frees a lock that this process holds.
-    pub fn keep(&mut self, held: bool) -> Result<()> {
+    pub fn renew(&mut self) -> Result<()> {
+        self.hand_to(Some(Holder::this_process()))
+    }
+
+    pub fn release(&mut self) -> Result<()> {
+        self.hand_to(None)
+    }
+
+    /// Writes a lock that this process holds.
+    fn hand_to(&mut self, holder: Option<Holder>) -> Result<()> {
         let ours = self
             .holder
             .as_ref()
             .is_some_and(|holder| holder.name == Holder::this_process().name);
-        if ours && self.write(held.then(Holder::this_process))? {
+        if ours && self.write(holder)? {
             return Ok(());
         }
         Err(error!(

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use auth::Login;
 pub use credentials::Credentials;
-pub use lock::{Lock, MOVED, Marks};
+pub use lock::{Latest, Lock};
 use rustify::enums::{RequestMethod, RequestType, ResponseType};
 use serde_json::Value;
 pub use transit::TransitKey;

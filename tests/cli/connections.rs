@@ -472,7 +472,7 @@ fn the_least_policy_and_grants_of_the_docs_suffice() {
     limited.sh("tgstate doctor redis; tgstate migrate redis");
     world.put("redis", 2, "ab");
     limited.expect(0, "tgstate migrate redis", &["kept in this clone only"]);
-    world.write("../old", state("L", 1, "a"));
+    world.write("../old", state("redis", 1, "a"));
     limited.expect(
         3,
         "tgstate restore redis --from ../old --accept behind",

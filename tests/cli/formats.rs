@@ -24,7 +24,7 @@ fn version_1_of_every_format_opens() {
     // The record knows its ancestor, and the base knows its descendant, or either would be a fork.
     world.write(&plain("zero"), world.read("../expected/zero-ancestor.json"));
     world.sh("tgstate decrypt; cp -R $PROJECT/testdata/formats/v1/private/bases .git/tgstate");
-    world.put("zero", 9, "");
+    world.write(&plain("zero"), state("L", 9, ""));
     world.sh("tgstate encrypt");
 
     world.sql("DROP SCHEMA one CASCADE");

@@ -18,14 +18,15 @@ fn crlf_a_bom_and_utf16_give_the_same_result() {
     ];
     for save in saves {
         let world = World::new(&["zero"], &["one"]).database();
-        let text = serde_json::to_string_pretty(&parse(&state("L", 2, "aé"))).unwrap() + "\n";
+        let text =
+            |stack| serde_json::to_string_pretty(&parse(&state(stack, 2, "aé"))).unwrap() + "\n";
         let resave = |files: &[&str]| {
             files
                 .iter()
                 .for_each(|file| world.write(file, save(&world.read(file))))
         };
         for stack in ["zero", "one"] {
-            world.write(&plain(stack), &text);
+            world.write(&plain(stack), text(stack));
         }
         world.write(".tgstate.yaml", "encryption:\n  key_max_age: 7d\n");
         resave(&[
@@ -43,7 +44,7 @@ fn crlf_a_bom_and_utf16_give_the_same_result() {
         world.sh("tgstate decrypt");
         assert_eq!(
             [world.read(&plain("zero")), world.row("one")],
-            [text.clone(), text]
+            [text("zero"), text("one")]
         );
     }
 }

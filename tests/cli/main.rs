@@ -8,6 +8,7 @@
     reason = "tests write files plainly, and report counts"
 )]
 
+mod branches;
 mod connections;
 mod crashes;
 mod detection;
@@ -16,8 +17,10 @@ mod encryption;
 mod faults;
 mod forks;
 mod formats;
+mod identity;
 mod input;
 mod keys;
+mod leftovers;
 mod migration;
 mod properties;
 mod races;

@@ -107,7 +107,7 @@ fn l11_the_successor_is_taken_no_plaintext_stays_and_failures_count() {
     world.write(&enc("empty"), "");
     world.write(&plain("hollow"), "");
     world.put("forked", 4, "a");
-    world.put_with_sops("forked", &state("L", 4, "b"));
+    world.put_with_sops("forked", &state("forked", 4, "b"));
     world.expect(
         1,
         "tgstate migrate",

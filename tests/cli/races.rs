@@ -137,7 +137,7 @@ fn a_migration_racing_a_first_apply_loses_neither_state() {
             world.read("../home/log")
         );
         assert!(
-            digest(&world.row("b")).ends_with(":az") && parse(&world.row("b"))["lineage"] == "L"
+            digest(&world.row("b")).ends_with(":az") && parse(&world.row("b"))["lineage"] == "b"
         );
     }
 }
@@ -176,4 +176,54 @@ fn restore_and_encrypt_wait_for_a_real_apply() {
             world.plans_clean(stack);
         }
     }
+}
+
+#[test]
+fn clones_that_back_up_to_one_folder_at_once_are_all_listed() {
+    let names = ["a", "b", "c", "d"];
+    let world = World::new(&names, &[]);
+    names.iter().for_each(|name| drop(world.put(name, 2, "a")));
+    world.sh("tgstate encrypt --remove --commit");
+    let clones = names.map(|name| (world.clone_as(name), name));
+    for round in 0..10 {
+        let start = |(clone, name): &(World, _)| {
+            clone.spawn(&format!("tgstate backup {name} --to ../backup{round}"))
+        };
+        assert_eq!(clones.each_ref().map(start).map(code), [0; 4]);
+        let manifest = parse(&world.read(&format!("../backup{round}/manifest.json")));
+        assert_eq!(manifest["states"].as_array().unwrap().len(), 4);
+    }
+}
+
+#[test]
+fn runs_that_end_at_once_all_commit() {
+    let names = ["a", "b", "c", "d"];
+    let world = World::new(&names, &[]);
+    world.write(".git/hooks/pre-commit", "#!/bin/sh\nsleep 0.2\n");
+    world.sh("chmod +x .git/hooks/pre-commit; touch .git/index.lock");
+    let start = |name: &str| {
+        world.write(&format!("../{name}"), state(name, 2, "a"));
+        world.spawn(&format!(
+            "tgstate run {name} --commit -- install -D ../{name} {}",
+            plain(name)
+        ))
+    };
+    let runs = names.map(start);
+    eventually("all are encrypted", || {
+        names.iter().all(|name| world.exists(&enc(name)))
+    });
+    world.sh("sleep 0.3; rm .git/index.lock");
+    assert_eq!(runs.map(code), [0; 4], "{}", world.read("../home/log"));
+    assert_eq!(world.sh("git status --porcelain"), "");
+
+    // A commit that failed is made up by the next run, although that changes nothing.
+    world.write("../a", state("a", 3, "ab"));
+    world.write(".git/hooks/pre-commit", "#!/bin/sh\nexit 1\n");
+    world.expect(
+        1,
+        &format!("tgstate run a --commit -- cp ../a {}", plain("a")),
+        &["--commit"],
+    );
+    world.sh("rm .git/hooks/pre-commit; tgstate run a --commit -- true");
+    assert_eq!(world.sh("git status --porcelain"), "");
 }

@@ -324,10 +324,10 @@ fn orphans_are_listed_and_retired() {
     ] {
         world.refuses(
             0,
-            &format!("tgstate retire {orphan} --dry-run"),
+            &format!("tgstate retire {orphan} --yes --dry-run"),
             &["retired"],
         );
-        world.sh(&format!("tgstate retire {orphan}"));
+        world.sh(&format!("tgstate retire {orphan} --yes"));
         assert!(!world.history(orphan, "kept").is_empty(), "{orphan}");
     }
     assert!(world.json("status").get("orphans").is_none());

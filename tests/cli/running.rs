@@ -319,3 +319,83 @@ fn l12_workspaces_external_dependencies_and_cached_copies() {
         ""
     );
 }
+
+#[test]
+fn bootstrap_replaces_only_a_file_that_it_wrote() {
+    let world = World::new(&["a"], &[]).vault();
+    world.put("a", 1, "a");
+    world.sh("tgstate encrypt; echo 'export VAULT_ADDR=mine' >.env; mkdir folder; touch empty");
+    for file in [".env", ".tgstate.ledger.yaml", "root.hcl", "folder"] {
+        world.refuses(
+            1,
+            &format!("tgstate bootstrap --env-file {file}"),
+            &["was not written by"],
+        );
+    }
+    world.sh("for file in new new empty; do tgstate bootstrap --env-file $file; grep -q VAULT_ADDR $file; done");
+}
+
+#[test]
+fn a_dry_run_and_verify_make_the_refusals_of_a_real_run() {
+    let start = World::new(&["a", "new"], &[]).vault();
+    start.write(
+        ".tgstate.yaml",
+        format!("vault:\n  lock: secret/{}/{{name}}\n", start.name),
+    );
+    start.put("a", 2, "a");
+    start.sh("tgstate encrypt --remove");
+    start.commit();
+    let lock = "vault kv put secret/$NAME/a locked=false";
+    for (index, (change, stack, code, word)) in [
+        (
+            &*format!("{lock} lineage=L serial=9"),
+            "a",
+            3,
+            "left serial 9",
+        ),
+        (
+            &format!("{lock} lineage:dev=D serial:dev=2"),
+            "a",
+            3,
+            "left serial 2",
+        ),
+        (
+            &format!("{lock} 'lineage=moved to PostgreSQL' serial=2"),
+            "a",
+            3,
+            "moved this state",
+        ),
+        ("rm -r stacks/a", "new", 3, "stacks/a"),
+        ("echo '!*.tfstate' >>.gitignore", "a", 3, "in clear"),
+        ("rm .sops.yaml", "new", 1, "nobody to encrypt to"),
+        (
+            "sed -i 's,{name},one,' .tgstate.yaml",
+            "a",
+            1,
+            "would share the lock",
+        ),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let world = start.clone_as(&format!("clone{index}"));
+        world.sh(&format!("{lock}; {change}"));
+        for command in [
+            "run STACK -- touch ran",
+            "run STACK --dry-run -- true",
+            "verify STACK",
+        ] {
+            world.refuses(
+                code,
+                &format!("tgstate {}", command.replace("STACK", stack)),
+                &[word],
+            );
+        }
+    }
+    start.sh("vault kv put secret/$NAME/a locked=true holder=elsewhere-1 acquired=$(date +%s)");
+    start.refuses(
+        4,
+        "tgstate run a --dry-run --lock-timeout 0 -- true",
+        &["is locked by"],
+    );
+}

@@ -121,7 +121,7 @@ fn no_marker_leaks_from_any_command_or_failure() {
     world.write(&enc("zero"), sealed.replace("type:str", "type:int"));
     world.write(
         &plain("zero"),
-        state("L", 9, "a").replace("\"MARKER-a\"", "MARKER"),
+        state("zero", 9, "a").replace("\"MARKER-a\"", "MARKER"),
     );
     world.write(
         &plain("one"),

@@ -80,9 +80,10 @@ impl World {
         self.vault_on(&VAULT)
     }
 
-    /// Writes a plaintext of the lineage `L`.
+    /// Writes a plaintext. Its lineage is `L` for the stack `a`, and the name of any other.
     pub fn put(&self, stack: &str, serial: u64, letters: &str) -> String {
-        let text = state("L", serial, letters);
+        let lineage = if stack == "a" { "L" } else { stack };
+        let text = state(lineage, serial, letters);
         self.write(&plain(stack), &text);
         text
     }
@@ -126,6 +127,15 @@ impl World {
         let before = self.files();
         self.expect(code, script, words);
         assert_eq!(self.files(), before, "{script}");
+    }
+
+    /// Runs the first command of a message that starts with `tgstate VERB`, as printed.
+    #[track_caller]
+    pub fn follow(&self, said: &Output, verb: &str) {
+        let text = format!("{}{}", said.out, said.err);
+        let start = format!("tgstate {verb}");
+        let command = text.split('`').find(|part| part.starts_with(&start));
+        self.sh(command.unwrap_or_else(|| panic!("no `{start}` in:\n{text}")));
     }
 
     /// The serials of one source's versions in `history`.

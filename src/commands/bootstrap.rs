@@ -1,0 +1,140 @@
+//! `bootstrap`: prepare a CI job. Tier 0 is decrypted even if Vault or the database fails, since it may be the cure.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use super::options::{Stacks, Writing};
+use crate::env::{self, Secret};
+use crate::error::{Result, error};
+use crate::model::{Purpose, Role, first_blocking, health};
+use crate::repo::{
+    Entry, Listing, Outcome, Reader, Repo, Report, Transaction, checks, gather, work_on,
+    working_copy,
+};
+use crate::stack::Target;
+use crate::{fs, notice};
+
+/// The first line of an env file, by which it is told from anything else.
+const HEADER: &str = "# Written by `tgstate bootstrap`, which replaces this file.\n";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  tgstate bootstrap --env-file /tmp/tgstate.env && . /tmp/tgstate.env"
+)]
+pub struct Args {
+    #[command(flatten)]
+    stacks: Stacks,
+    /// Write the credentials to FILE for a shell to source [default: GITHUB_ENV under GitHub Actions]
+    #[arg(long, value_name = "FILE")]
+    env_file: Option<PathBuf>,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+pub fn run(args: &Args) -> Result<Report> {
+    let repo = args.writing.open()?;
+    let (selection, mut servers) = (args.stacks.select(repo)?, Report::default());
+    let vault_works =
+        !checks::uses_vault(repo, &selection.stacks) || checks::vault(repo, &mut servers);
+    let reached = checks::databases(repo, &selection.stacks, vault_works, &mut servers);
+    let reached: Vec<_> = reached.into_iter().flat_map(|(_, stacks)| stacks).collect();
+    let paths: HashSet<_> = reached.iter().map(|stack| &stack.path).collect();
+    let mut report = selection.each_stack(|default| {
+        if default.address.is_remote() && !paths.contains(&default.id.stack) {
+            return Ok(Vec::new());
+        }
+        Ok(work_on(
+            &selection.listed(default, Listing::Reachable)?,
+            |target, entry| prepare(repo, target, entry),
+        ))
+    });
+    report.checks = servers.checks;
+
+    let on_github = env::var("GITHUB_ACTIONS") == Some("true");
+    let github_env = env::var("GITHUB_ENV").map(|file| fs::resolve(&repo.checkout.cwd.join(file)));
+    let file = match (&args.env_file, &github_env) {
+        (Some(file), _) => fs::resolve(&repo.checkout.cwd.join(file)),
+        (None, Some(file)) if on_github => file.clone(),
+        _ => return Ok(report),
+    };
+    let exported = checks::variables(repo, &reached).and_then(|variables| {
+        for (name, value) in &variables {
+            if on_github && ["VAULT_TOKEN", "PGPASSWORD"].contains(name) {
+                notice::mask(value);
+            }
+        }
+        export(repo, &file, &variables, github_env.as_ref() == Some(&file))
+    });
+    report.check("variables", exported);
+    Ok(report)
+}
+
+fn prepare(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
+    if target.address.is_remote() {
+        let facts = gather(&mut Reader::new(repo, target), Purpose::Read)?;
+        entry.describe_copies(&facts);
+        return first_blocking(health(&target.id, &facts), Purpose::Read);
+    }
+    let mut transaction = Transaction::begin(repo, target)?;
+    let facts = gather(&mut transaction.reader, Purpose::Read)?;
+    first_blocking(health(&target.id, &facts), Purpose::Read)?;
+    match (facts.newest(), facts.version(Role::Stored)) {
+        (Some(newest), Some(stored)) if newest.same_as(stored) => {
+            return working_copy::decrypt(&mut transaction, stored, None, entry);
+        }
+        (Some(newest), _) => working_copy::note_unencrypted(newest, entry),
+        (None, _) => entry.outcome = Outcome::New,
+    }
+    transaction.make_private()
+}
+
+fn export(
+    repo: &Repo,
+    file: &Path,
+    variables: &[(&str, Secret)],
+    for_github: bool,
+) -> Result<String> {
+    let shown = repo.checkout.show(file);
+    if !for_github && !is_replaceable(file)? {
+        let error = error!(
+            "{shown} was not written by `tgstate bootstrap`, and is perhaps a state or settings"
+        );
+        return Err(error.hint("it is left as it is; give --env-file a path of its own"));
+    }
+    let mut text = zeroize::Zeroizing::new(String::from(if for_github { "" } else { HEADER }));
+    for (name, value) in variables.iter().map(|(name, value)| (name, value.expose())) {
+        if for_github && value.contains(['\n', '\r']) {
+            return Err(error!(
+                "{name} has a line break, which GITHUB_ENV cannot hold safely"
+            ));
+        }
+        *text += &if for_github {
+            format!("{name}={value}\n")
+        } else {
+            format!("export {name}={}\n", shell_words::quote(value))
+        };
+    }
+    repo.checkout.check_ignorable(file)?;
+    if !repo.dry_run {
+        repo.checkout.ensure_file_ignored(file)?;
+        if for_github {
+            fs::append(file, &text)
+        } else {
+            fs::write(file, &text, fs::PRIVATE)
+        }?;
+    }
+    let names: Vec<_> = variables.iter().map(|(name, _)| *name).collect();
+    Ok(if names.is_empty() {
+        format!("none to {shown}")
+    } else {
+        format!("{} to {shown}", names.join(", "))
+    })
+}
+
+fn is_replaceable(file: &Path) -> Result<bool> {
+    if !file.is_file() {
+        return Ok(!fs::present(file));
+    }
+    let text = fs::read_text(file, fs::CONFIG_LIMIT);
+    Ok(text.is_ok_and(|text| text.is_none_or(|text| text.is_empty() || text.starts_with(HEADER))))
+}

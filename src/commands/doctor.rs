@@ -1,0 +1,236 @@
+//! `doctor`: check each link of the set-up in order, and change nothing. A link that depends on a broken one is skipped.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexSet;
+
+use super::options::{Stacks, open_to_read};
+use crate::error::{Problem, Result, error, some_of};
+use crate::model::{Finding, Purpose, Role, health};
+use crate::pg::Server;
+use crate::repo::{Outcome, Reader, Repo, Report, Selection, checks, gather};
+use crate::stack::{BackendConfig, Stack, Target, Tier};
+use crate::vault::TransitKey;
+use crate::{fs, threads};
+
+pub fn run(stacks: &Stacks) -> Result<Report> {
+    let mut report = Report::default();
+    match open_to_read().and_then(|repo| stacks.select(repo)) {
+        Ok(selection) => examine(&selection, &mut report),
+        Err(error) => _ = report.check("settings", Err(error)),
+    }
+    Ok(report)
+}
+
+/// What `health` says of one stack's default workspace.
+struct Examined {
+    target: Target,
+    findings: Vec<Finding>,
+    is_encrypted: bool,
+    transit: Vec<TransitKey>,
+}
+
+impl Examined {
+    fn of(repo: &Repo, target: &Target) -> Option<Self> {
+        let facts = gather(&mut Reader::new(repo, target), Purpose::Verify).ok()?;
+        Some(Self {
+            target: target.clone(),
+            findings: health(&target.id, &facts),
+            is_encrypted: facts.version(Role::Stored).is_some(),
+            transit: facts
+                .recipients
+                .iter()
+                .flat_map(|all| all.transit_keys().cloned())
+                .collect(),
+        })
+    }
+}
+
+fn examine(selection: &Selection<'_>, report: &mut Report) {
+    let (repo, stacks) = (selection.repo, &selection.stacks);
+    let settings = repo
+        .ledger
+        .saved()
+        .and_then(|_| checks::check_lock_paths(repo));
+    report.check("settings", settings.map(|()| "valid".into()));
+    let all = threads::map(&selection.defaults(), threads::WORKERS, |target| {
+        Examined::of(repo, target)
+    });
+    let all: Vec<_> = all.iter().flatten().collect();
+    let local: Vec<_> = all
+        .iter()
+        .copied()
+        .filter(|state| !state.target.address.is_remote())
+        .collect();
+    report.check(
+        "stacks",
+        none_has(&all, Problem::Shared).and_then(|()| count_stacks(selection)),
+    );
+    let transit: BTreeSet<_> = local.iter().flat_map(|state| &state.transit).collect();
+    let recipients =
+        none_has(&local, Problem::Unwritable).map(|()| "every Tier 0 stack has a rule".into());
+    if !local.is_empty() && report.check("recipients", recipients) {
+        report.check("keys", keys(repo, &local, !transit.is_empty()));
+    }
+    let with_vault = checks::uses_vault(repo, stacks) || !transit.is_empty();
+    let vault_works = !with_vault || checks::vault(repo, report);
+    if with_vault && vault_works {
+        report.check(
+            "vault capabilities",
+            capabilities(selection, &local, &transit),
+        );
+    }
+    for (server, stacks) in checks::databases(repo, stacks, vault_works, report) {
+        check_pooler(&server, report);
+        report.check("privileges", privileges(&server, &stacks));
+    }
+    report.check("ignore rules", ignore_rules(repo, &local));
+    let troubled: Vec<_> = all
+        .iter()
+        .filter(|state| !state.findings.is_empty())
+        .map(|state| &state.target.id)
+        .collect();
+    if !troubled.is_empty() && report.failures().next().is_none() {
+        report.note(
+            "states",
+            Outcome::Warning,
+            format!(
+                "`tgstate status` says what to do about {}",
+                some_of(&troubled, 3)
+            ),
+        );
+    }
+}
+
+fn none_has(states: &[&Examined], problem: Problem) -> Result<()> {
+    for state in states {
+        if let Some(finding) = state
+            .findings
+            .iter()
+            .find(|finding| finding.problem == problem)
+        {
+            return Err(finding.error.clone().within(&state.target.id));
+        }
+    }
+    Ok(())
+}
+
+fn count_stacks(selection: &Selection<'_>) -> Result<String> {
+    for stack in &selection.stacks {
+        let checked = match &stack.backend {
+            BackendConfig::Unknown(error) => Err(error.clone()),
+            BackendConfig::Pg(pg) => pg.table.check(),
+            _ => Ok(()),
+        };
+        checked.map_err(|error| error.within(&stack.path))?;
+    }
+    let count = |tier| {
+        selection
+            .stacks
+            .iter()
+            .filter(|stack| stack.tier() == Some(tier))
+            .count()
+    };
+    Ok(format!(
+        "{} in Tier 0, {} in Tier 1",
+        count(Tier::Zero),
+        count(Tier::One)
+    ))
+}
+
+fn keys(repo: &Repo, local: &[&Examined], has_transit: bool) -> Result<String> {
+    none_has(local, Problem::Unreadable)?;
+    let opened = local.iter().filter(|state| state.is_encrypted).count();
+    let has_key = repo.encryption.keyring.identities.exist();
+    if opened == 0 && !has_key && !has_transit {
+        return Err(
+            error!("no age key was found").hint("set SOPS_AGE_KEY_FILE, or run `tgstate init`")
+        );
+    }
+    let caveat = if has_key {
+        ""
+    } else {
+        "; with no age key, none will while Vault is down"
+    };
+    Ok(format!("{opened} encrypted states open{caveat}"))
+}
+
+fn capabilities(
+    selection: &Selection<'_>,
+    local: &[&Examined],
+    transit: &BTreeSet<&TransitKey>,
+) -> Result<String> {
+    let (repo, mut paths) = (selection.repo, transit.len());
+    if let Some(path) = &repo.config.postgres.vault_credentials
+        && checks::uses_vault_login(repo, &selection.stacks)
+    {
+        repo.vault.require_credentials(path)?;
+        paths += 1;
+    }
+    for state in local {
+        let Some(lock) = repo.journal.fetch(&state.target.id.stack)? else {
+            break;
+        };
+        lock.check_capabilities()?;
+        paths += 1;
+    }
+    for key in transit {
+        repo.vault.require_transit(key, &["encrypt", "decrypt"])?;
+    }
+    Ok(format!("{paths} paths"))
+}
+
+fn check_pooler(server: &Server, report: &mut Report) {
+    match server.is_pooled() {
+        Ok(true) => {
+            let detail = format!(
+                "a pooler stands before {}: tgstate's writes are safe through it, but in transaction mode the \
+                 engines' locks are not; connect the engines directly, or pool by session",
+                server.info.label()
+            );
+            report.note("pooler", Outcome::Warning, detail);
+        }
+        direct => _ = report.check("pooler", direct.map(|_| "none".into())),
+    }
+}
+
+fn privileges(server: &Server, stacks: &[&Stack]) -> Result<String> {
+    let (mut statements, mut with_history) = (IndexSet::new(), 0);
+    for pg in stacks.iter().filter_map(|stack| stack.pg()) {
+        with_history += usize::from(server.catalog(&pg.table)?.trigger);
+        statements.extend(server.missing_grants(&pg.table, &pg.creation)?);
+    }
+    if !statements.is_empty() {
+        let hint = format!(
+            "as an administrator, run:\n{}",
+            Vec::from_iter(statements).join("\n")
+        );
+        return Err(error!("the database role lacks privileges").hint(hint));
+    }
+    Ok(format!(
+        "sufficient; {with_history} of {} tables keep history",
+        stacks.len()
+    ))
+}
+
+fn ignore_rules(repo: &Repo, local: &[&Examined]) -> Result<String> {
+    none_has(local, Problem::Ignored)?;
+    none_has(local, Problem::Exposed)?;
+    if repo.checkout.git.is_none() {
+        return Ok("no git repository".into());
+    }
+    let plaintexts = local.iter().map(|state| &state.target.plaintext);
+    let unignored: Vec<_> = plaintexts
+        .filter(|path| !repo.checkout.is_ignored(path))
+        .collect();
+    if let Some(path) = unignored.iter().find(|path| fs::present(path)) {
+        return Err(
+            error!("git sees the plaintext {}", repo.checkout.show(path))
+                .hint("run `tgstate init`"),
+        );
+    }
+    if unignored.is_empty() {
+        return Ok("encrypted files reach git, and plaintexts do not".into());
+    }
+    Ok("encrypted files reach git; `tgstate init` adds rules for plaintexts".into())
+}

@@ -1,0 +1,164 @@
+//! `history`: one list of a state's versions, and the switch for the database's trigger.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use super::options::{Stacks, Writing, open_to_read};
+use crate::backend::{HistoryEntry, HistorySource};
+use crate::error::Result;
+use crate::notice::warning;
+use crate::repo::{Entry, Listing, Outcome, Repo, Report, VersionReport, history, work_on};
+use crate::stack::{Pg, Target, Tier};
+use crate::threads;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  tgstate history redis\n  tgstate history --enable")]
+pub struct Args {
+    #[command(flatten)]
+    stacks: Stacks,
+    /// Install the trigger that keeps each row that anyone replaces or deletes
+    #[arg(long)]
+    enable: bool,
+    /// Remove the trigger, and leave what it has kept
+    #[arg(long, conflicts_with = "enable")]
+    disable: bool,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+impl Args {
+    pub fn switches(&self) -> bool {
+        self.enable || self.disable
+    }
+}
+
+pub fn run(args: &Args) -> Result<Report> {
+    let repo = open_to_read()?;
+    let no_match = match args.stacks.select(repo) {
+        Ok(selection) => {
+            return Ok(selection.each_state(Listing::Reachable, |target, entry| {
+                list(repo, target, entry)
+            }));
+        }
+        Err(no_match) => no_match,
+    };
+    // A stack that is gone still has kept copies and commits.
+    let targets = args
+        .stacks
+        .without_stack(repo)?
+        .map(|(_, targets)| targets)
+        .unwrap_or_default();
+    let stacks = work_on(&targets, |target, entry| list(repo, target, entry));
+    if stacks
+        .iter()
+        .all(|entry| entry.versions.as_ref().is_none_or(Vec::is_empty))
+    {
+        return Err(no_match);
+    }
+    Ok(Report {
+        stacks,
+        ..Report::default()
+    })
+}
+
+fn list(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
+    let (entries, failures) = history(repo, target, true)?;
+    let mut versions: Vec<_> = entries
+        .iter()
+        .zip(threads::compute(&entries, describe))
+        .collect();
+    // Sources take a version at different times, so the serial orders them, within lineages by their latest use.
+    let mut last_used = HashMap::new();
+    for (index, (listed, version)) in versions
+        .iter()
+        .enumerate()
+        .filter(|(_, (_, version))| version.error.is_none())
+    {
+        // The live row and a commit say that a lineage was in use; a displaced copy says only when that ended.
+        let used = (
+            listed.live,
+            listed.source == HistorySource::Git,
+            listed.time,
+            Reverse(index),
+        );
+        let known = last_used.entry(version.lineage.clone()).or_insert(used);
+        *known = used.max(*known);
+    }
+    versions.sort_by_key(|(listed, version)| {
+        Reverse((
+            listed.live,
+            last_used.get(&version.lineage).copied(),
+            version.serial,
+        ))
+    });
+    if let Some((_, newest)) = versions.first() {
+        (entry.lineage, entry.serial) = (newest.lineage.clone(), newest.serial);
+    }
+    entry.versions = Some(versions.into_iter().map(|(_, version)| version).collect());
+    for failure in failures {
+        // Tier 0 needs no database, even if it was in one before.
+        if target.address.is_remote() {
+            return Err(failure);
+        }
+        warning!("{}: some versions are not listed: {failure}", target.id);
+    }
+    Ok(())
+}
+
+fn describe(listed: &HistoryEntry<'_>) -> VersionReport {
+    let loaded = (listed.load)(&listed.id);
+    let state = loaded.as_ref().ok();
+    VersionReport {
+        id: listed.id.clone(),
+        source: listed.source,
+        serial: state.map(|state| state.serial),
+        lineage: state.map(|state| state.lineage.clone()),
+        time: jiff::Timestamp::from_second(listed.time)
+            .unwrap_or_default()
+            .to_string(),
+        author: listed.author.clone(),
+        resources: state
+            .filter(|state| !state.opaque)
+            .map(|state| state.parts().instances().count()),
+        error: loaded.err(),
+    }
+}
+
+pub fn switch(args: &Args) -> Result<Report> {
+    let repo = args.writing.open()?;
+    Ok(args
+        .stacks
+        .select(repo)?
+        .only(Tier::One)
+        .each_stack(|default| {
+            let pg = default.stack.as_ref().and_then(|stack| stack.pg());
+            let outcome = pg.map_or(Ok(Outcome::Skipped), |pg| {
+                switch_table(repo, pg, args.enable)
+            })?;
+            Ok(vec![Entry::new(default).with(outcome)])
+        }))
+}
+
+fn switch_table(repo: &Repo, pg: &Pg, enable: bool) -> Result<Outcome> {
+    let (server, table) = (repo.databases.server(&pg.server)?, &pg.table);
+    let catalog = server.catalog(table)?;
+    if catalog.trigger == enable {
+        return Ok(Outcome::Same);
+    }
+    pg.creation.check(table, &catalog)?;
+    if !repo.dry_run {
+        server.create(table, &catalog, &pg.creation)?;
+        repo.checkout.lock_timeout.wait(|| {
+            if enable {
+                server.enable_history(table, &catalog)
+            } else {
+                server.disable_history(table)
+            }
+        })?;
+    }
+    Ok(if enable {
+        Outcome::Enabled
+    } else {
+        Outcome::Disabled
+    })
+}

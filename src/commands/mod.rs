@@ -1,0 +1,22 @@
+//! A file for each command, with its arguments. Each returns a report and prints nothing, and none imports another.
+
+pub mod backup;
+pub mod bootstrap;
+pub mod decrypt;
+pub mod diff;
+pub mod doctor;
+pub mod encrypt;
+pub mod history;
+pub mod init;
+pub mod list;
+pub mod merge;
+pub mod migrate;
+pub mod options;
+pub mod rekey;
+pub mod restore;
+pub mod retire;
+pub mod run;
+pub mod status;
+pub mod textconv;
+pub mod unlock;
+pub mod verify;

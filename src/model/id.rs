@@ -1,0 +1,59 @@
+//! The name of one state.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, error};
+
+pub const DEFAULT_WORKSPACE: &str = "default";
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct StateId {
+    /// From the root of the repository.
+    pub stack: String,
+    pub workspace: String,
+}
+
+impl StateId {
+    pub fn new(stack: &str, workspace: &str) -> Self {
+        Self {
+            stack: stack.into(),
+            workspace: workspace.into(),
+        }
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.workspace == DEFAULT_WORKSPACE
+    }
+
+    /// A command line on this state, for a hint.
+    pub fn command(&self, verb: &str, flags: &str) -> String {
+        let prefix = if self.stack.starts_with('-') {
+            "./"
+        } else {
+            ""
+        };
+        let mut line = format!("tgstate {verb} {prefix}{}", shell_words::quote(&self.stack));
+        if !self.is_default() {
+            line += &format!(" --workspace {}", shell_words::quote(&self.workspace));
+        }
+        format!("`{}`", format!("{line} {flags}").trim_end())
+    }
+
+    /// Refuses a name that would lead out of the workspace folder.
+    pub fn check(&self) -> Result<()> {
+        let name = &self.workspace;
+        if matches!(name.as_str(), "" | "." | "..") || name.contains(['/', '\0']) {
+            return Err(error!("`{name}` is not a workspace name"));
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Display for StateId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.is_default() {
+            return f.write_str(&self.stack);
+        }
+        write!(f, "{} ({})", self.stack, self.workspace)
+    }
+}

@@ -1,0 +1,105 @@
+//! What clones tell each other about a Tier 0 state: who is writing it, and what the last writer left.
+//!
+//! It lives in Vault, under `vault.lock`. Tier 0 must be able to repair Vault, so one that is down stops nothing.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::config::Pattern;
+use crate::error::{Error, Kind, Result};
+use crate::model::StateId;
+use crate::notice::warning;
+use crate::threads::{Memo, lock};
+use crate::vault::{Latest, Lock, Vault};
+
+pub struct Journal {
+    vault: Arc<Vault>,
+    pattern: Option<Pattern>,
+    /// By stack, the locks that this process holds, and the others as it first saw them.
+    held: Mutex<BTreeMap<String, Lock>>,
+    seen: Memo<String, Result<Option<Lock>>>,
+}
+
+impl Journal {
+    pub fn new(vault: Arc<Vault>, pattern: Option<Pattern>) -> Self {
+        Self {
+            vault,
+            pattern,
+            held: Mutex::default(),
+            seen: Memo::default(),
+        }
+    }
+
+    /// A stack's lock as it is now, if one is configured.
+    pub fn fetch(&self, stack: &str) -> Result<Option<Lock>> {
+        let Some(pattern) = &self.pattern else {
+            return Ok(None);
+        };
+        Lock::read(&self.vault, &pattern.fill(stack)).map(Some)
+    }
+
+    /// The same for a reader, who asks once.
+    pub fn read(&self, stack: &str) -> Result<Option<Lock>> {
+        if let Some(held) = lock(&self.held).get(stack) {
+            return Ok(Some(held.clone()));
+        }
+        self.seen
+            .get(stack.into(), || self.fetch(stack).or_else(without_vault))
+    }
+
+    /// Takes a stack's lock if it is free.
+    pub fn try_lock(&self, stack: &str) -> Result<()> {
+        let acquire = || {
+            let Some(mut remote) = self.fetch(stack)? else {
+                return Ok(None);
+            };
+            remote.acquire().map(|()| Some(remote))
+        };
+        let acquired = acquire().or_else(without_vault)?;
+        lock(&self.held).extend(acquired.map(|remote| (stack.into(), remote)));
+        Ok(())
+    }
+
+    /// Sets what a lock that this process holds will say once it is released.
+    pub fn publish(&self, id: &StateId, latest: Option<Latest>) {
+        if let Some(remote) = lock(&self.held).get_mut(&id.stack) {
+            remote.latest.remove(&id.workspace);
+            remote
+                .latest
+                .extend(latest.map(|latest| (id.workspace.clone(), latest)));
+        }
+    }
+
+    pub fn renew(&self) -> Result<()> {
+        lock(&self.held).values_mut().try_for_each(Lock::renew)
+    }
+
+    pub fn release(&self, stack: &str) -> Result<()> {
+        let Some(mut remote) = lock(&self.held).remove(stack) else {
+            return Ok(());
+        };
+        match remote.release() {
+            Err(error) if error.kind == Kind::Unavailable => {
+                warning!("{stack}: the lock stays until it is stale or reclaimed: {error}");
+                Ok(())
+            }
+            released => released.map_err(|error| error.within(stack)),
+        }
+    }
+}
+
+fn without_vault(error: Error) -> Result<Option<Lock>> {
+    if error.kind == Kind::Unavailable {
+        warning!("going on under the local lock alone: {error}");
+        return Ok(None);
+    }
+    if error.kind == Kind::Locked {
+        return Err(error);
+    }
+    let first = error
+        .hint
+        .as_ref()
+        .map(|hint| format!("{hint}; "))
+        .unwrap_or_default();
+    Err(error.hint(first + "while Vault itself is being rebuilt, `tgstate run` takes --local-lock"))
+}

@@ -1,0 +1,228 @@
+//! One repository as one command sees it: gathering the facts about a state, and the transactions that change one.
+
+mod ancestry;
+mod archive;
+pub mod checks;
+mod commit;
+mod duplicates;
+mod engine_run;
+pub mod former;
+mod gather;
+mod history;
+mod name;
+pub mod orphans;
+mod owners;
+mod reader;
+pub mod recorded;
+mod report;
+mod run_locks;
+mod selection;
+mod source;
+mod transaction;
+pub mod working_copy;
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+pub use ancestry::{HISTORY_DEPTH, add_origin, contains, judge, trace};
+pub use archive::Archive;
+pub use commit::{UPDATE, commit};
+pub use engine_run::EngineRun;
+pub use gather::{check, errored, gather};
+pub use history::history;
+pub use name::StateName;
+pub use owners::Claim;
+use owners::Owners;
+pub use reader::Reader;
+pub use report::{Entry, Outcome, Report, VersionReport};
+pub use run_locks::RunLocks;
+pub use selection::{Listing, Selection, work_on};
+pub use source::Source;
+pub use transaction::{LedgerUpdate, Removal, Transaction, WriteOptions, WriteResult};
+
+use crate::backend::{self, Backend, Databases, Stores};
+use crate::checkout::Checkout;
+use crate::config::{self, Config};
+use crate::error::{Context, Result};
+use crate::fs::Links;
+use crate::git::Git;
+use crate::hcl::Loader;
+use crate::model::{Address, StateId};
+use crate::records::{Encryption, Journal, LastWrites, Ledger, ledger};
+use crate::sops::RULES_FILE;
+use crate::stack::{Files, Finder, Stack, Target};
+use crate::threads::Memo;
+use crate::vault::{Login, Vault};
+
+#[derive(Default)]
+pub struct Options {
+    /// No transaction takes a lock, and none is committed.
+    pub dry_run: bool,
+    pub lock_timeout: Duration,
+    /// Vault is being rebuilt, so its denials count as its absence.
+    pub without_vault: bool,
+}
+
+pub struct Repo {
+    pub checkout: Arc<Checkout>,
+    pub config: Arc<Config>,
+    pub dry_run: bool,
+    pub finder: Finder,
+    pub vault: Arc<Vault>,
+    pub encryption: Encryption,
+    pub databases: Databases,
+    pub ledger: Ledger,
+    pub journal: Journal,
+    last_writes: LastWrites,
+    known: Known,
+}
+
+/// What is worked out once, for all stacks.
+#[derive(Default)]
+struct Known {
+    owners: OnceLock<Result<Owners>>,
+    stranded: OnceLock<Result<Arc<[String]>>>,
+    lock_paths: OnceLock<Result<()>>,
+    links: Links,
+    duplicates: duplicates::Duplicates,
+    ledger_history: ancestry::LedgerHistory,
+    /// Whether a state's entry means the server that its HCL names.
+    on_own_server: Memo<StateId, bool>,
+}
+
+impl Repo {
+    /// Opens the repository that holds the working directory.
+    pub fn open(options: Options) -> Result<Self> {
+        let cwd = Path::new(".").canonicalize().context("cannot enter .")?;
+        let git = Git::discover(&cwd)?;
+        let root = find_root(&cwd, git.as_ref()).to_owned();
+        let config = Arc::new(Config::load(&root)?);
+        let loader = Loader::new(&root, git.as_ref().map(|git| git.top.as_path()));
+        let checkout = Arc::new(Checkout::new(root.clone(), cwd, git, options.lock_timeout));
+        let login = config
+            .vault
+            .login
+            .as_ref()
+            .map(|login| Login::new(login, &root));
+        let vault = Arc::new(Vault::new(config.vault.address.clone(), login));
+        let lock_pattern = if options.without_vault {
+            None
+        } else {
+            config.vault.lock.clone()
+        };
+        Ok(Self {
+            finder: Finder::new(&root, loader, &config.exclude, checkout.ignore.clone())?,
+            encryption: Encryption::new(
+                checkout.clone(),
+                config.clone(),
+                vault.clone(),
+                options.without_vault,
+            ),
+            journal: Journal::new(vault.clone(), lock_pattern),
+            ledger: Ledger::new(&root),
+            last_writes: LastWrites::new(&checkout),
+            databases: Databases::new(root, config.clone(), vault.clone()),
+            dry_run: options.dry_run,
+            known: Known::default(),
+            checkout,
+            config,
+            vault,
+        })
+    }
+
+    /// Reads ahead what a write will need, for a thread to run while the stacks are found. Errors surface on use.
+    pub fn read_ahead(&self) {
+        let plaintext = self.usual_files("stack").path;
+        let _ = self.ledger.saved();
+        let _ = self.encryption.rule_recipients(&plaintext);
+        self.checkout.ignore.rule(&plaintext);
+    }
+
+    /// Where `local_state` puts the files of the stack at this path.
+    pub fn usual_files(&self, stack: &str) -> Files {
+        Files::beside(self.checkout.path(self.config.local_state(stack)))
+    }
+
+    /// A stack's files: those of its backend in Tier 0, else those that it had.
+    pub fn files(&self, stack: &Stack) -> Files {
+        stack
+            .files()
+            .cloned()
+            .unwrap_or_else(|| self.usual_files(&stack.path))
+    }
+
+    /// `None` for a stack whose backend tgstate leaves alone.
+    pub fn target(&self, stack: &Arc<Stack>, workspace: &str) -> Option<Target> {
+        Some(Target {
+            id: StateId::new(&stack.path, workspace),
+            address: stack.address(&self.checkout.root, workspace)?,
+            plaintext: self.files(stack).of(workspace),
+            stack: Some(stack.clone()),
+            renamed_from: None,
+        })
+    }
+
+    /// A state that has no stack.
+    pub fn target_at(&self, id: StateId, address: Address) -> Target {
+        let plaintext = match address.path() {
+            Some(path) => self.checkout.path(path),
+            None => self.usual_files(&id.stack).of(&id.workspace),
+        };
+        Target {
+            id,
+            address,
+            plaintext,
+            stack: None,
+            renamed_from: None,
+        }
+    }
+
+    pub fn stores<'a>(&'a self, target: &'a Target) -> Stores<'a> {
+        Stores {
+            checkout: &self.checkout,
+            encryption: &self.encryption,
+            databases: &self.databases,
+            target,
+        }
+    }
+
+    pub fn backend<'a>(
+        &'a self,
+        target: &'a Target,
+        address: &Address,
+    ) -> Box<dyn Backend<'a> + 'a> {
+        backend::open(self.stores(target), address)
+    }
+
+    pub fn owners(&self) -> Result<&Owners> {
+        let owners = self.known.owners.get_or_init(|| Owners::find(self));
+        owners.as_ref().map_err(Clone::clone)
+    }
+
+    /// Writes what transactions have changed in the ledger, which waits so that many share one write.
+    pub fn save_ledger(&self) -> Result<()> {
+        if self.dry_run {
+            return Ok(());
+        }
+        self.ledger.save(&self.checkout)?;
+        self.last_writes.save()
+    }
+}
+
+/// The nearest folder with tgstate's files, else the top of the work tree, else of the Terragrunt tree.
+fn find_root<'a>(cwd: &'a Path, git: Option<&'a Git>) -> &'a Path {
+    let top = git.map(|git| git.top.as_path());
+    let with = |names: &'static [&str]| {
+        let inside = cwd
+            .ancestors()
+            .take_while(move |dir| top.is_none_or(|top| dir.starts_with(top)));
+        inside.filter(move |dir| names.iter().any(|name| dir.join(name).exists()))
+    };
+    with(&[config::FILE, ledger::FILE])
+        .next()
+        .or(top)
+        .or_else(|| with(&["root.hcl", "terragrunt.hcl"]).last())
+        .or_else(|| with(&[RULES_FILE]).next())
+        .unwrap_or(cwd)
+}

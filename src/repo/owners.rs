@@ -1,0 +1,144 @@
+//! Which stacks use which rows and files. Two stacks on one state destroy each other's resources.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::Repo;
+use crate::error::Result;
+use crate::fs;
+use crate::model::{Address, DEFAULT_WORKSPACE, StateId};
+use crate::pg::Table;
+use crate::records::ledger;
+use crate::stack::{BackendConfig, Stack, Target, cache_name};
+
+/// How firmly an address is a stack's.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Claim {
+    /// `local_state` says that its state was there.
+    Usual,
+    /// The ledger has its state there, or the file lies in its part of a cache.
+    Recorded,
+    /// Its HCL says so.
+    Own,
+}
+
+/// An address, for all workspaces at once.
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    /// With the server's label.
+    Table(String, Table),
+    /// The default workspace's file, or the folder of the others.
+    Path(PathBuf),
+}
+
+#[derive(Default)]
+pub struct Owners {
+    /// Every stack, by path. One that is not selected and needs Terragrunt has an unknown backend.
+    pub stacks: BTreeMap<String, Arc<Stack>>,
+    /// The paths in the ledger that are no longer stacks.
+    pub gone: BTreeSet<String>,
+    /// The stacks with a tier that the ledger does not have.
+    pub unrecorded: Vec<String>,
+    claims: HashMap<Key, Vec<(Claim, String)>>,
+    /// By the name of its folder in Terragrunt's cache.
+    units: HashMap<String, String>,
+}
+
+impl Owners {
+    pub(super) fn find(repo: &Repo) -> Result<Self> {
+        let (mut owners, ledger) = (Self::default(), repo.ledger.saved()?);
+        for stack in repo.finder.below(&repo.checkout.root, false)? {
+            owners.add_stack(repo, &stack);
+            if stack.tier().is_some() && ledger::of_stack(&ledger, &stack.path).next().is_none() {
+                owners.unrecorded.push(stack.path.clone());
+            }
+            owners.stacks.insert(stack.path.clone(), stack);
+        }
+        for (id, entry) in ledger.iter() {
+            let claim = match owners.stacks.get(&id.stack).map(|stack| &stack.backend) {
+                Some(BackendConfig::Unknown(_)) => Claim::Own,
+                None if is_gone(repo, &id.stack)? => {
+                    owners.gone.insert(id.stack.clone());
+                    continue;
+                }
+                _ => Claim::Recorded,
+            };
+            owners.add(repo, id, &entry.address, claim);
+        }
+        Ok(owners)
+    }
+
+    fn add_stack(&mut self, repo: &Repo, stack: &Arc<Stack>) {
+        self.units
+            .insert(cache_name(&stack.dir), stack.path.clone());
+        // Any other name stands for all the named workspaces.
+        for workspace in [DEFAULT_WORKSPACE, "other"] {
+            let Some(target) = repo
+                .target(stack, workspace)
+                .filter(|target| !target.is_in_cache())
+            else {
+                continue;
+            };
+            self.add(repo, &target.id, &target.address, Claim::Own);
+            if target.address.is_remote() {
+                let usual = Address::encrypted(&repo.checkout.root, &target.plaintext);
+                self.add(repo, &target.id, &usual, Claim::Usual);
+            }
+        }
+    }
+
+    fn add(&mut self, repo: &Repo, id: &StateId, address: &Address, claim: Claim) {
+        let claims = self.claims.entry(key(repo, id, address)).or_default();
+        claims.push((claim, id.stack.clone()));
+    }
+
+    /// The firmest claim of another stack on one of the target's addresses.
+    pub fn other_owner(
+        &self,
+        repo: &Repo,
+        target: &Target,
+        address: &Address,
+    ) -> Option<(Claim, &str)> {
+        let claims = self
+            .claims
+            .get(&key(repo, &target.id, address))
+            .into_iter()
+            .flatten();
+        let folders = address.path().into_iter().flatten();
+        let units = folders.filter_map(|name| self.units.get(name.to_str()?));
+        let all = claims
+            .map(|(claim, stack)| (*claim, stack.as_str()))
+            .chain(units.map(|stack| (Claim::Recorded, stack.as_str())));
+
+        all.filter(|(_, stack)| *stack != target.id.stack)
+            .max_by_key(|(claim, _)| *claim)
+    }
+
+    /// Another stack whose HCL leads to the target's own address.
+    pub fn sharing(&self, repo: &Repo, target: &Target) -> Option<String> {
+        let (claim, stack) = self.other_owner(repo, target, &target.address)?;
+        (claim == Claim::Own).then(|| stack.into())
+    }
+}
+
+fn key(repo: &Repo, id: &StateId, address: &Address) -> Key {
+    if let Some(row) = address.as_row() {
+        return Key::Table(repo.databases.label(&row.server), row.table.clone());
+    }
+    let file = repo.checkout.path(address.path().unwrap_or("".as_ref()));
+    let path = if id.is_default() {
+        &file
+    } else {
+        fs::parent(fs::parent(&file))
+    };
+    Key::Path(repo.known.links.resolve(path))
+}
+
+/// A stack that is excluded, hidden or not checked out is still there.
+fn is_gone(repo: &Repo, stack: &str) -> Result<bool> {
+    let dir = repo.checkout.path(stack);
+    Ok(!repo.finder.is_excluded(&dir)
+        && !repo.checkout.leaves_out(&dir)?
+        && repo.finder.at(&dir)?.is_none())
+}

@@ -1,0 +1,74 @@
+//! Reads the copies of one state, each once.
+
+use super::Repo;
+use crate::backend::Backend;
+use crate::error::Result;
+use crate::model::{Address, Found, Version};
+use crate::stack::Target;
+
+pub struct Reader<'a> {
+    pub repo: &'a Repo,
+    pub target: &'a Target,
+    /// Whether the backends keep engines out, until the reader is dropped.
+    pub(super) to_write: bool,
+    backends: Vec<(Address, Box<dyn Backend<'a> + 'a>)>,
+    found: Vec<(Address, Result<Found>)>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(repo: &'a Repo, target: &'a Target) -> Self {
+        Self {
+            repo,
+            target,
+            to_write: false,
+            backends: Vec::new(),
+            found: Vec::new(),
+        }
+    }
+
+    pub(super) fn backend(&mut self, address: &Address) -> &mut (dyn Backend<'a> + 'a) {
+        let index = self.backends.iter().position(|(open, _)| open == address);
+        let index = index.unwrap_or_else(|| {
+            self.backends
+                .push((address.clone(), self.repo.backend(self.target, address)));
+            self.backends.len() - 1
+        });
+        &mut *self.backends[index].1
+    }
+
+    pub fn read(&mut self, address: &Address) -> Result<Found> {
+        if let Some((_, found)) = self.found.iter().find(|(read, _)| read == address) {
+            return found.clone();
+        }
+        let to_write = self.to_write;
+        let found = self.backend(address).read(to_write);
+        self.assume(address, found.clone());
+        found
+    }
+
+    /// Goes on as if an address held this.
+    pub fn assume(&mut self, address: &Address, found: Result<Found>) {
+        self.found.retain(|(read, _)| read != address);
+        self.found.push((address.clone(), found));
+    }
+
+    pub fn stored(&mut self) -> Result<Found> {
+        self.read(&self.target.address)
+    }
+
+    pub fn plaintext(&mut self) -> Result<Found> {
+        match self.target.address.plaintext() {
+            Some(address) => self.read(&address),
+            None => Ok(Found::Nothing),
+        }
+    }
+
+    /// The stored state, else a plaintext that is not encrypted yet. A placeholder is neither.
+    pub fn state(&mut self) -> Result<Option<Version>> {
+        let found = match self.stored()? {
+            found @ Found::State(_) => found,
+            _ => self.plaintext()?,
+        };
+        Ok(found.real().cloned())
+    }
+}

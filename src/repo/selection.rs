@@ -1,0 +1,249 @@
+//! The stacks that a command was asked to work on, and going through their states.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use indexmap::IndexSet;
+
+use super::{Entry, Outcome, Repo, Report, former};
+use crate::error::{Kind, Result, error};
+use crate::model::DEFAULT_WORKSPACE;
+use crate::records::ledger;
+use crate::stack::{BackendConfig, Stack, Target, Tier};
+use crate::{notice, threads};
+
+/// How often work starts over, because its state has changed meanwhile, before it fails.
+const ATTEMPTS: usize = 100;
+
+/// Who is asked which workspaces a stack has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listing {
+    /// The ledger, this clone and the files.
+    Offline,
+    /// Its own backend and the journal too.
+    Current,
+    /// The same as far as they answer.
+    Reachable,
+    /// Offline, and the tables that it is leaving.
+    Former,
+}
+
+pub struct Selection<'a> {
+    pub repo: &'a Repo,
+    pub stacks: Vec<Arc<Stack>>,
+    /// Whether the user named the stacks.
+    pub named: bool,
+    pub workspace: Option<String>,
+    pub renamed_from: Option<String>,
+}
+
+impl<'a> Selection<'a> {
+    pub fn new(repo: &'a Repo, stacks: Vec<Arc<Stack>>) -> Self {
+        Self {
+            repo,
+            stacks,
+            named: false,
+            workspace: None,
+            renamed_from: None,
+        }
+    }
+
+    pub fn require_one(&self, what: &str) -> Result<&Arc<Stack>> {
+        match &self.stacks[..] {
+            [only] => Ok(only),
+            all => Err(
+                error!("{what} is for one stack, and {} are selected", all.len())
+                    .hint("name the stack"),
+            ),
+        }
+    }
+
+    pub fn is_whole_repository(&self) -> bool {
+        !self.named && self.workspace.is_none() && self.repo.checkout.cwd == self.repo.checkout.root
+    }
+
+    /// Leaves out the stacks of other tiers. One that was named stays, to be reported as skipped.
+    pub fn only(mut self, tier: Tier) -> Self {
+        let is_unknown = |stack: &Stack| matches!(stack.backend, BackendConfig::Unknown(_));
+        self.stacks
+            .retain(|stack| self.named || stack.tier() == Some(tier) || is_unknown(stack));
+        self
+    }
+
+    /// The default workspace of each stack that has a tier.
+    pub fn defaults(&self) -> Vec<Target> {
+        self.stacks
+            .iter()
+            .flat_map(|stack| self.repo.target(stack, DEFAULT_WORKSPACE))
+            .collect()
+    }
+
+    /// The workspace that the user named, else all that `default`'s stack is known to have, and `more`.
+    pub fn workspaces(
+        &self,
+        default: &Target,
+        listing: Listing,
+        more: impl IntoIterator<Item = String>,
+    ) -> Result<IndexSet<String>> {
+        if let Some(name) = &self.workspace {
+            return Ok(IndexSet::from([name.clone()]));
+        }
+        let mut names = workspaces(self.repo, default, listing)?;
+        names.extend(more);
+        Ok(names)
+    }
+
+    /// Works on all stacks in parallel, each as its default workspace. A stack with no tier is only reported.
+    pub fn each_stack(&self, work: impl Fn(&Target) -> Result<Vec<Entry>> + Sync) -> Report {
+        let done = AtomicUsize::new(0);
+        let entries = threads::map(&self.stacks, threads::WORKERS, |stack| {
+            let entries = match self.repo.target(stack, DEFAULT_WORKSPACE) {
+                Some(mut default) => {
+                    default.renamed_from.clone_from(&self.renamed_from);
+                    work(&default).unwrap_or_else(|error| vec![Entry::new(&default).failed(error)])
+                }
+                None => vec![self.skipped(stack)],
+            };
+            notice::progress(done.fetch_add(1, Ordering::Relaxed) + 1, self.stacks.len());
+            entries
+        });
+        let mut report = Report::saving(self.repo, entries.into_iter().flatten().collect());
+        if let Some(name) = &self.workspace
+            && name != DEFAULT_WORKSPACE
+            && report.found_nothing()
+        {
+            report.errors.push(error!(
+                "none of these stacks has a state in the workspace `{name}`"
+            ));
+        }
+        report
+    }
+
+    fn skipped(&self, stack: &Stack) -> Entry {
+        let mut entry = Entry::without_state(stack, DEFAULT_WORKSPACE);
+        if entry.error.is_some() {
+            return entry;
+        }
+        if self
+            .repo
+            .ledger
+            .entry(&entry.id())
+            .is_ok_and(|recorded| recorded.is_some())
+        {
+            entry.remark(format!(
+                "the ledger still has a state for it; {} drops that",
+                entry.id().command("retire", "")
+            ));
+        }
+        entry.with(Outcome::Skipped)
+    }
+
+    /// The targets of these workspaces of `default`'s stack.
+    pub fn targets(&self, default: &Target, workspaces: IndexSet<String>) -> Vec<Target> {
+        let target = |name: &String| {
+            let mut target = self.repo.target(default.stack.as_ref()?, name)?;
+            target.renamed_from.clone_from(&default.renamed_from);
+            Some(target)
+        };
+        workspaces.iter().filter_map(target).collect()
+    }
+
+    /// The targets of all workspaces of `default`'s stack.
+    pub fn listed(&self, default: &Target, listing: Listing) -> Result<Vec<Target>> {
+        Ok(self.targets(default, self.workspaces(default, listing, [])?))
+    }
+
+    pub fn each_state(
+        &self,
+        listing: Listing,
+        work: impl Fn(&Target, &mut Entry) -> Result<()> + Sync,
+    ) -> Report {
+        self.each_stack(|default| Ok(work_on(&self.listed(default, listing)?, &work)))
+    }
+
+    /// The same for the commands that have nothing to do in Tier 1.
+    pub fn each_file(self, work: impl Fn(&Target, &mut Entry) -> Result<()> + Sync) -> Report {
+        let selection = self.only(Tier::Zero);
+        selection.each_stack(|default| {
+            if !default.address.is_remote() {
+                return Ok(work_on(
+                    &selection.listed(default, Listing::Offline)?,
+                    &work,
+                ));
+            }
+            let mut entry = Entry::new(default).with(Outcome::Skipped);
+            entry.remark("its state lives in PostgreSQL");
+            Ok(vec![entry])
+        })
+    }
+}
+
+/// Works on states in turn. One that fails does not stop the others.
+pub fn work_on(targets: &[Target], work: impl Fn(&Target, &mut Entry) -> Result<()>) -> Vec<Entry> {
+    let attempt = |target: &Target| {
+        let mut entry = Entry::new(target);
+        match target.id.check().and_then(|()| work(target, &mut entry)) {
+            Ok(()) => entry,
+            Err(error) => entry.failed(error),
+        }
+    };
+    let has_changed = |entry: &Entry| {
+        entry
+            .error
+            .as_ref()
+            .is_some_and(|error| error.kind == Kind::Changed)
+    };
+    let until_done = |target| {
+        let mut attempts = (1..ATTEMPTS).map(|_| attempt(target));
+        attempts
+            .find(|entry| !has_changed(entry))
+            .unwrap_or_else(|| attempt(target))
+    };
+    targets.iter().map(until_done).collect()
+}
+
+/// The workspaces of `default`'s stack, the default one first.
+pub(super) fn workspaces(
+    repo: &Repo,
+    default: &Target,
+    listing: Listing,
+) -> Result<IndexSet<String>> {
+    let (ledger, mut names) = (
+        repo.ledger.saved()?,
+        repo.last_writes.workspaces(&default.id.stack)?,
+    );
+    for path in [&default.id.stack].into_iter().chain(&default.renamed_from) {
+        names.extend(ledger::of_stack(&ledger, path).map(|(id, _)| id.workspace.clone()));
+    }
+    let own = default.stack.as_ref().and_then(|stack| stack.files());
+    for files in former::target_layouts(repo, default)?.iter().chain(own) {
+        names.extend(crate::fs::folder_names(&files.workspace_dir)?);
+    }
+    match listing {
+        Listing::Offline => {}
+        Listing::Current => names.extend(current_workspaces(repo, default)?),
+        Listing::Reachable => names.extend(current_workspaces(repo, default).unwrap_or_default()),
+        Listing::Former => {
+            for row in former::rows_beside(repo, default)? {
+                names.extend(repo.backend(default, &row).workspaces()?);
+            }
+        }
+    }
+    names.sort();
+    Ok([DEFAULT_WORKSPACE.into()]
+        .into_iter()
+        .chain(names)
+        .collect())
+}
+
+fn current_workspaces(repo: &Repo, default: &Target) -> Result<Vec<String>> {
+    if default.address.is_remote() {
+        return repo.backend(default, &default.address).workspaces();
+    }
+    // A journal that cannot be read is a finding of each state.
+    let lock = repo.journal.read(&default.id.stack).ok().flatten();
+    Ok(lock
+        .into_iter()
+        .flat_map(|lock| lock.latest.into_keys())
+        .collect())
+}
