@@ -97,11 +97,8 @@ impl TryFrom<String> for Pattern {
 impl Pattern {
     pub fn fill(&self, path: &str) -> String {
         let name = path.rsplit('/').next().unwrap_or(path);
-        self.0
-            .split("{path}")
-            .map(|part| part.replace("{name}", name))
-            .collect::<Vec<_>>()
-            .join(path)
+        let parts = self.0.split("{path}");
+        Vec::from_iter(parts.map(|part| part.replace("{name}", name))).join(path)
     }
 
     pub fn is_unique(&self) -> bool {
@@ -119,28 +116,19 @@ impl Config {
 
     /// Where a stack's state lay before the stack became Tier 1.
     pub fn local_state(&self, path: &str) -> String {
-        self.local_state.as_ref().map_or_else(
-            || format!("state/{path}/terraform.tfstate"),
-            |pattern| pattern.fill(path),
-        )
+        let usual = Pattern("state/{path}/terraform.tfstate".into());
+        self.local_state.as_ref().unwrap_or(&usual).fill(path)
     }
 }
 
 /// Reads `90s`, `5m`, `1h30m`, `30d`, or a bare number of seconds.
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    let parsed = text
-        .parse()
-        .map(Duration::from_secs)
-        .or_else(|_| humantime::parse_duration(text));
+    let seconds = text.parse().map(Duration::from_secs);
+    let parsed = seconds.or_else(|_| humantime::parse_duration(text));
     parsed.map_err(|_| error!("`{text}` is not a duration such as 90s, 5m or 30d"))
 }
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let value = serde_json::Value::deserialize(deserializer)?;
-    parse_duration(
-        &value
-            .as_str()
-            .map_or_else(|| value.to_string(), String::from),
-    )
-    .map_err(serde::de::Error::custom)
+    parse_duration(&crate::json::text_of(&value)).map_err(serde::de::Error::custom)
 }

@@ -32,24 +32,17 @@ pub fn in_home(path: &str) -> Option<PathBuf> {
 }
 
 pub fn hostname() -> String {
-    nix::unistd::gethostname().map_or_else(
-        |_| "unknown".into(),
-        |name| name.to_string_lossy().into_owned(),
-    )
+    let name = nix::unistd::gethostname().unwrap_or_else(|_| "unknown".into());
+    name.to_string_lossy().into_owned()
 }
 
 pub fn username() -> String {
     let account = || {
-        Some(
-            nix::unistd::User::from_uid(nix::unistd::getuid())
-                .ok()??
-                .name,
-        )
+        let user = nix::unistd::User::from_uid(nix::unistd::getuid());
+        Some(user.ok()??.name)
     };
-    var("USER")
-        .map(String::from)
-        .or_else(account)
-        .unwrap_or_else(|| "unknown".into())
+    let name = var("USER").map(String::from).or_else(account);
+    name.unwrap_or_else(|| "unknown".into())
 }
 
 /// Text that has no `Display` and no `Debug`, and is wiped when dropped.

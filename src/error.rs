@@ -92,6 +92,10 @@ impl Error {
         error!("{what} is locked by {holder}").kind(Kind::Locked)
     }
 
+    pub fn newer_format(what: impl Display) -> Self {
+        error!("{what} has a newer format than this tgstate reads").hint("upgrade tgstate")
+    }
+
     pub fn kind(self, kind: Kind) -> Self {
         Self { kind, ..self }
     }
@@ -105,27 +109,20 @@ impl Error {
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
-        Self {
-            hint: Some(hint.into()),
-            ..self
-        }
+        let hint = Some(hint.into());
+        Self { hint, ..self }
     }
 
     /// Adds a hint unless the cause brought a more exact one.
     pub fn or_hint(self, hint: impl Into<String>) -> Self {
-        if self.hint.is_some() {
-            self
-        } else {
-            self.hint(hint)
-        }
+        let hint = self.hint.or(Some(hint.into()));
+        Self { hint, ..self }
     }
 
     /// Names the file or step that the error belongs to.
     pub fn within(self, subject: impl Display) -> Self {
-        Self {
-            message: format!("{subject}: {}", self.message),
-            ..self
-        }
+        let message = format!("{subject}: {}", self.message);
+        Self { message, ..self }
     }
 }
 
@@ -155,15 +152,9 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
 
 /// Joins the first few items and counts the rest.
 pub fn some_of<T: Display>(items: &[T], limit: usize) -> String {
-    let shown = items
-        .iter()
-        .take(limit)
-        .map(T::to_string)
-        .collect::<Vec<_>>()
-        .join(", ");
-    if items.len() > limit {
-        format!("{shown} and {} more", items.len() - limit)
-    } else {
-        shown
+    let shown = Vec::from_iter(items.iter().take(limit).map(T::to_string)).join(", ");
+    match items.len().saturating_sub(limit) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }

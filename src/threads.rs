@@ -102,10 +102,7 @@ impl<K: Hash + Eq, V: Clone> Memo<K, V> {
     /// Those that are computed so far.
     pub fn values(&self) -> Vec<V> {
         let cells = lock(&self.0);
-        cells
-            .values()
-            .filter_map(|cell| cell.get().cloned())
-            .collect()
+        Vec::from_iter(cells.values().filter_map(|cell| cell.get().cloned()))
     }
 }
 
@@ -139,11 +136,8 @@ impl LockTimeout {
                 }
             };
             waited = true;
-            let left = self.timeout.saturating_sub(
-                lock(&self.waiting_since)
-                    .get_or_insert_with(Instant::now)
-                    .elapsed(),
-            );
+            let since = *lock(&self.waiting_since).get_or_insert_with(Instant::now);
+            let left = self.timeout.saturating_sub(since.elapsed());
             if left.is_zero() {
                 return Err(locked);
             }
@@ -154,10 +148,8 @@ impl LockTimeout {
                 announced = true;
                 // A pipeline that saw the lock phrase would skip a job that may yet succeed.
                 let holder = locked.message.replace("is locked by", "is in use by");
-                note!(
-                    "waiting up to {}: {holder}",
-                    humantime::format_duration(self.timeout)
-                );
+                let timeout = humantime::format_duration(self.timeout);
+                note!("waiting up to {timeout}: {holder}");
             }
             let pause =
                 (start.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(500));

@@ -15,28 +15,36 @@ const EXPANDED_LIMIT: usize = 32 << 20;
 const DEPTH_LIMIT: usize = 256;
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    check_limits(text)?;
+    if !text.contains('&') {
+        return serde_yaml::from_str(text).context("invalid YAML");
+    }
+    let mut value: serde_yaml::Value = serde_yaml::from_str(text).context("invalid YAML")?;
+    value.apply_merge().context("invalid YAML")?;
+    serde_yaml::from_value(value).context("invalid YAML")
+}
+
+/// Fails if parsing would cost too much, and for nothing else.
+pub fn check_limits(text: &str) -> Result<()> {
     // The scanner's time grows with the square of the open brackets, before any limit of its own applies.
     let mut depth = 0usize;
     for byte in text.bytes() {
-        depth = (depth + usize::from(matches!(byte, b'[' | b'{')))
-            .saturating_sub(matches!(byte, b']' | b'}').into());
+        depth += usize::from(matches!(byte, b'[' | b'{'));
+        depth = depth.saturating_sub(matches!(byte, b']' | b'}').into());
         if depth > DEPTH_LIMIT {
             return Err(error!(
                 "the YAML's nesting is deeper than the limit of {DEPTH_LIMIT} levels"
             ));
         }
     }
-    if !text.contains('&') {
-        return serde_yaml::from_str(text).context("invalid YAML");
+    let left = Cell::new(EXPANDED_LIMIT);
+    if text.contains('&') {
+        let _ = Budget(&left).deserialize(serde_yaml::Deserializer::from_str(text));
     }
-    Budget(&Cell::new(EXPANDED_LIMIT))
-        .deserialize(serde_yaml::Deserializer::from_str(text))
-        .context("invalid YAML")?;
-    let mut value: serde_yaml::Value = serde_yaml::from_str(text).context("invalid YAML")?;
-    value
-        .apply_merge()
-        .and_then(|()| serde_yaml::from_value(value))
-        .context("invalid YAML")
+    match left.get() {
+        0 => Err(error!("invalid YAML: its aliases expand past the limit")),
+        _ => Ok(()),
+    }
 }
 
 /// Walks a document without building it, and stops when the budget is spent.
@@ -45,13 +53,11 @@ struct Budget<'a>(&'a Cell<usize>);
 
 impl Budget<'_> {
     fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
-        let left = self
-            .0
-            .get()
-            .checked_sub(bytes)
-            .ok_or_else(|| E::custom("its aliases expand past the limit"))?;
-        self.0.set(left);
-        Ok(())
+        self.0.set(self.0.get().saturating_sub(bytes));
+        match self.0.get() {
+            0 => Err(E::custom("spent")),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -71,14 +77,8 @@ macro_rules! free {
 impl<'de> Visitor<'de> for Budget<'_> {
     type Value = ();
 
-    free!(
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_i128(i128),
-        visit_u128(u128),
-        visit_f64(f64)
-    );
+    free!(visit_bool(bool), visit_i64(i64), visit_u64(u64));
+    free!(visit_i128(i128), visit_u128(u128), visit_f64(f64));
     free!(visit_unit(), visit_none());
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -3,10 +3,7 @@
 //! The kernel frees them when a process dies, so none is ever stale. It also frees them when the process closes any
 //! descriptor of the file, so a locked file is read through its lock and opened nowhere else.
 
-#![allow(
-    clippy::disallowed_methods,
-    reason = "lock notes are advisory, and need no atomic write"
-)]
+#![allow(clippy::disallowed_methods, reason = "lock notes are only advisory")]
 
 use std::collections::HashSet;
 use std::fs::{File, OpenOptions, TryLockError};
@@ -128,10 +125,9 @@ impl LockedState {
     /// An engine with `-lock-timeout` only waits for a lock that has such a note.
     fn leave_note(&mut self) {
         let who = serde_json::Value::from(format!("{}@{}", env::username(), env::hostname()));
-        let note = format!(
-            r#"{{"ID":"tgstate","Operation":"tgstate","Who":{who},"Created":"{:.0}"}}"#,
-            jiff::Timestamp::now()
-        );
+        let now = jiff::Timestamp::now();
+        let note =
+            format!(r#"{{"ID":"tgstate","Operation":"tgstate","Who":{who},"Created":"{now:.0}"}}"#);
         self.noted = true;
         let _ = std::fs::write(note_path(&self.path), note);
     }
@@ -143,10 +139,8 @@ impl LockedState {
     }
 
     fn current(&self) -> Option<&File> {
-        self.published
-            .as_ref()
-            .map(Staged::file)
-            .or(self.file.as_ref())
+        let published = self.published.as_ref().map(Staged::file);
+        published.or(self.file.as_ref())
     }
 
     pub fn read(&self) -> Result<Option<String>> {
@@ -187,14 +181,10 @@ impl LockedState {
 
     /// An engine that waits for the lock has the old file open, and would apply into it unseen. This stops it.
     fn abandon(&mut self) {
-        if let Some(file) = self
-            .current()
-            .filter(|file| file.metadata().is_ok_and(|meta| meta.nlink() == 0))
-        {
-            let _ = file.write_all_at(
-                b"tgstate moved this state while you waited for its lock\n",
-                0,
-            );
+        let is_unlinked = |file: &&File| file.metadata().is_ok_and(|meta| meta.nlink() == 0);
+        if let Some(file) = self.current().filter(is_unlinked) {
+            let text = b"tgstate moved this state while you waited for its lock\n";
+            let _ = file.write_all_at(text, 0);
         }
         (self.file, self.published) = (None, None);
     }
@@ -228,27 +218,17 @@ impl LockFile {
     pub const PARENTS: &str = "TGSTATE_RUN_PIDS";
 
     pub fn open(path: &Path) -> Result<Self> {
-        let file = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(PRIVATE)
-            .open(path);
-        Ok(Self {
-            file: file.context(format_args!("cannot open {}", path.display()))?,
-            held: Mutex::default(),
-        })
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create(true).mode(PRIVATE);
+        let file = options.truncate(false).open(path);
+        let file = file.context(format_args!("cannot open {}", path.display()))?;
+        let held = Mutex::default();
+        Ok(Self { file, held })
     }
 
     fn range(name: &str) -> Range {
-        (
-            Sha256::digest(name)
-                .iter()
-                .take(7)
-                .fold(0, |offset, byte| offset << 8 | i64::from(*byte)),
-            1,
-        )
+        let bytes = Sha256::digest(name).into_iter().take(7).map(i64::from);
+        (bytes.fold(0, |offset, byte| offset << 8 | byte), 1)
     }
 
     /// Takes the lock, unless this process or the `run` above it already has it.
@@ -257,10 +237,8 @@ impl LockFile {
         if lock(&self.held).contains(&range) {
             return Ok(LockGuard(None));
         }
-        if try_lock(
-            &self.file,
-            request(if shared { F_RDLCK } else { F_WRLCK }, range),
-        )? {
+        let kind = if shared { F_RDLCK } else { F_WRLCK };
+        if try_lock(&self.file, request(kind, range))? {
             lock(&self.held).insert(range);
             return Ok(LockGuard(Some((self, range))));
         }
@@ -269,10 +247,7 @@ impl LockFile {
         if pid.is_some() && parents.any(|parent| parent.parse().ok() == pid) {
             return Ok(LockGuard(None));
         }
-        Err(Error::locked(
-            name,
-            format_args!("{} in this clone", describe(pid)),
-        ))
+        Err(Error::locked(name, describe(pid) + " in this clone"))
     }
 
     pub fn holder(&self, name: &str) -> Option<String> {

@@ -22,10 +22,9 @@ pub const STATE_LIMIT: u64 = 1 << 30;
 pub const CONFIG_LIMIT: u64 = 4 << 20;
 
 pub fn check_size(size: u64, limit: u64) -> Result<()> {
-    let shown = if limit >= 1 << 30 {
-        format!("{} GiB", limit >> 30)
-    } else {
-        format!("{} MiB", limit >> 20)
+    let shown = match limit >> 30 {
+        0 => format!("{} MiB", limit >> 20),
+        gibibytes => format!("{gibibytes} GiB"),
     };
     if size > limit {
         Err(error!(

@@ -41,11 +41,8 @@ impl Staged {
     }
 
     pub fn empty(path: &Path, mode: u32) -> Result<Self> {
-        let path = if path.is_symlink() {
-            super::resolve(path)
-        } else {
-            path.to_owned()
-        };
+        let real = path.is_symlink().then(|| super::resolve(path));
+        let path = real.unwrap_or_else(|| path.to_owned());
         create_dirs(parent(&path), 0o777)?;
         Self::create(path.clone(), mode).context(format_args!("cannot write {}", path.display()))
     }
@@ -67,22 +64,14 @@ impl Staged {
         options.read(true).write(true).mode(mode);
         let _ = std::fs::remove_file(temporary(&path));
         #[cfg(target_os = "linux")]
-        if let Ok(file) = options
-            .clone()
-            .custom_flags(nix::libc::O_TMPFILE)
-            .open(parent(&path))
-        {
-            return Ok(Self {
-                file,
-                path,
-                named: false,
-            });
+        let (dir, unnamed) = (parent(&path), nix::libc::O_TMPFILE);
+        #[cfg(target_os = "linux")]
+        if let Ok(file) = options.clone().custom_flags(unnamed).open(dir) {
+            let named = false;
+            return Ok(Self { file, path, named });
         }
-        Ok(Self {
-            file: options.create_new(true).open(temporary(&path))?,
-            path,
-            named: true,
-        })
+        let (file, named) = (options.create_new(true).open(temporary(&path))?, true);
+        Ok(Self { file, path, named })
     }
 
     fn read_back(&self, parts: &[&[u8]]) -> io::Result<()> {
@@ -142,10 +131,7 @@ impl Staged {
             crash_point();
             sync_parent(&self.path).map(|()| true)
         };
-        publish().context(format_args!(
-            "cannot write {}",
-            parent(&temporary).join(name(&self.path)).display()
-        ))
+        publish().context(format_args!("cannot write {}", self.path.display()))
     }
 
     fn link(&self, to: &Path) -> io::Result<()> {
@@ -157,13 +143,8 @@ impl Staged {
         } else {
             unnamed()
         };
-        Ok(nix::unistd::linkat(
-            AT_FDCWD,
-            &from,
-            AT_FDCWD,
-            to,
-            AtFlags::AT_SYMLINK_FOLLOW,
-        )?)
+        let follow = AtFlags::AT_SYMLINK_FOLLOW;
+        Ok(nix::unistd::linkat(AT_FDCWD, &from, AT_FDCWD, to, follow)?)
     }
 
     /// Moves a durable file over another. A power cut may undo the move, so the file must be valid under both names.
@@ -198,11 +179,8 @@ pub fn write(path: &Path, content: &str, mode: u32) -> Result<()> {
 pub fn append(path: &Path, lines: &str) -> Result<()> {
     create_dirs(parent(path), 0o777)?;
     let add = || {
-        let mut file = OpenOptions::new()
-            .read(true)
-            .append(true)
-            .create(true)
-            .open(path)?;
+        let mut options = OpenOptions::new();
+        let mut file = options.read(true).append(true).create(true).open(path)?;
         let mut last = [b'\n'];
         file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
         file.write_all(format!("{}{lines}", if last == [b'\n'] { "" } else { "\n" }).as_bytes())?;
@@ -228,11 +206,9 @@ pub fn create_dirs(dir: &Path, mode: u32) -> Result<()> {
         return Ok(());
     }
     create_dirs(parent(dir), mode)?;
-    let created = std::fs::DirBuilder::new()
-        .recursive(true)
-        .mode(mode)
-        .create(dir)
-        .and_then(|()| sync_parent(dir));
+    let mut builder = std::fs::DirBuilder::new();
+    let created = builder.recursive(true).mode(mode).create(dir);
+    let created = created.and_then(|()| sync_parent(dir));
     created.context(format_args!("cannot create {}", dir.display()))
 }
 

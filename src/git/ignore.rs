@@ -33,11 +33,8 @@ impl Ignore {
     pub fn new(root: &Path, git: Option<&Git>) -> Self {
         let top = git.map_or(root, |git| &git.top).to_owned();
         let exclude_file = git.map(|git| git.common.join("info/exclude"));
-        let exclude = RwLock::new(
-            exclude_file
-                .as_ref()
-                .map_or_else(Gitignore::empty, |file| load(&top, file)),
-        );
+        let rules = exclude_file.as_ref().map(|file| load(&top, file));
+        let exclude = RwLock::new(rules.unwrap_or_else(Gitignore::empty));
         Self {
             top,
             exclude_file,
@@ -51,10 +48,7 @@ impl Ignore {
     pub fn own_rule(&self, path: &Path, is_dir: bool) -> Option<String> {
         let verdict = |rules: &Gitignore| {
             let glob = *rules.matched(path, is_dir).inner()?;
-            let file = glob
-                .from()
-                .map(|file| fs::relative(&self.top, file))
-                .unwrap_or_default();
+            let file = fs::relative(&self.top, glob.from()?);
             Some((!glob.is_whitelist()).then(|| format!("`{}` in {file}", glob.original())))
         };
         let global = || match ignore::gitignore::gitconfig_excludes_path() {
@@ -85,10 +79,8 @@ impl Ignore {
 
     /// The rules of each folder above a path, the nearest first.
     fn folders_above(&self, path: &Path) -> impl Iterator<Item = Arc<Gitignore>> {
-        let folders = path
-            .ancestors()
-            .skip(1)
-            .take_while(|dir| dir.starts_with(&self.top));
+        let inside = |dir: &&Path| dir.starts_with(&self.top);
+        let folders = path.ancestors().skip(1).take_while(inside);
         folders.map(|dir| {
             self.folders.get(dir.to_owned(), || {
                 Arc::new(load(dir, &dir.join(".gitignore")))
@@ -122,12 +114,7 @@ impl Ignore {
                 c.into()
             }
         };
-        format!(
-            "/{}",
-            fs::relative(&self.top, path)
-                .chars()
-                .map(escape)
-                .collect::<String>()
-        )
+        let path = fs::relative(&self.top, path);
+        format!("/{}", String::from_iter(path.chars().map(escape)))
     }
 }

@@ -39,13 +39,8 @@ impl Git {
         };
         let mut dir = top.join(".git");
         if dir.is_file() {
-            dir = fs::resolve(
-                &top.join(
-                    fs::read_required(&dir)?
-                        .trim_start_matches("gitdir:")
-                        .trim(),
-                ),
-            );
+            let link = fs::read_required(&dir)?;
+            dir = fs::resolve(&top.join(link.trim_start_matches("gitdir:").trim()));
         }
         let common = fs::read_text(&dir.join("commondir"), fs::CONFIG_LIMIT)?;
         let common = common.map_or_else(|| dir.clone(), |path| fs::resolve(&dir.join(path.trim())));
@@ -61,11 +56,9 @@ impl Git {
 
     fn command(&self) -> Command {
         let mut command = Command::new("git");
-        command
-            .current_dir(&self.top)
-            .env("GIT_OPTIONAL_LOCKS", "0")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.env("GIT_OPTIONAL_LOCKS", "0");
+        command.current_dir(&self.top);
         command
     }
 
@@ -75,11 +68,8 @@ impl Git {
         input: &[u8],
     ) -> Result<String> {
         let mut command = self.command();
-        let mut child = command
-            .args(args)
-            .stderr(Stdio::piped())
-            .spawn()
-            .context("cannot run git")?;
+        command.args(args).stderr(Stdio::piped());
+        let mut child = command.spawn().context("cannot run git")?;
         let stdin = child.stdin.take();
         let output = std::thread::scope(|scope| {
             scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input)));
@@ -87,10 +77,8 @@ impl Git {
         })?;
         if !output.status.success() {
             let verb = command.get_args().next().unwrap_or_default().display();
-            return Err(error!(
-                "git {verb} failed: {}",
-                String::from_utf8_lossy(&output.stderr).trim()
-            ));
+            let reason = String::from_utf8_lossy(&output.stderr);
+            return Err(error!("git {verb} failed: {}", reason.trim()));
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }

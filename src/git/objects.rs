@@ -102,11 +102,8 @@ impl Git {
                 });
             }
             // A copy's past belongs to another file.
-            if change
-                .rsplit(' ')
-                .next()
-                .is_some_and(|status| status.starts_with('C'))
-            {
+            let status = change.rsplit(' ').next().unwrap_or_default();
+            if status.starts_with('C') {
                 break;
             }
         }
@@ -149,28 +146,18 @@ impl Git {
     }
 
     fn start_blobs(&self) -> Result<Blobs> {
-        let mut child = self
-            .command()
-            .args(["cat-file", "--batch"])
-            .spawn()
-            .context("cannot run git")?;
-        let output = BufReader::new(
-            child
-                .stdout
-                .take()
-                .ok_or_else(|| error!("cannot read from git"))?,
-        );
+        let started = self.command().args(["cat-file", "--batch"]).spawn();
+        let mut child = started.context("cannot run git")?;
+        let output = child.stdout.take().map(BufReader::new);
+        let output = output.ok_or_else(|| error!("cannot read from git"))?;
         Ok(Blobs(Mutex::new((child, output))))
     }
 }
 
 /// The resulting blob in a line of `--raw` output: the last field before the status.
 fn new_blob(change: &str) -> Option<String> {
-    change
-        .rsplit(' ')
-        .nth(1)
-        .filter(|blob| blob.bytes().any(|digit| digit != b'0'))
-        .map(String::from)
+    let blob = change.rsplit(' ').nth(1)?;
+    blob.contains(|digit| digit != '0').then(|| blob.into())
 }
 
 /// One `git cat-file` process, shared by all threads.

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hcl_edit::Span;
 use hcl_edit::expr::{
     BinaryOp, BinaryOperator, Expression, ForExpr, ObjectKey, TraversalOperator, UnaryOperator,
 };
@@ -54,19 +53,15 @@ pub(super) struct At<'a> {
 
 impl Scope {
     pub fn at(&self) -> At<'_> {
-        At {
-            scope: self,
-            bound: None,
-        }
+        let (scope, bound) = (self, None);
+        At { scope, bound }
     }
 }
 
 impl At<'_> {
     pub fn with<'b>(&'b self, variables: &'b Map) -> At<'b> {
-        At {
-            scope: self.scope,
-            bound: Some((variables, self)),
-        }
+        let (scope, bound) = (self.scope, Some((variables, self)));
+        At { scope, bound }
     }
 
     fn lookup(&self, name: &str) -> Option<&Value> {
@@ -87,10 +82,9 @@ impl<'a> Evaluator<'a> {
 
     pub fn enter(&self, file: Arc<File>, dir: &Path, role: Role) -> Rc<Scope> {
         let mut scopes = self.scopes.borrow_mut();
-        if let Some(known) = scopes
-            .iter()
-            .find(|s| Arc::ptr_eq(&s.file, &file) && s.dir == dir && s.role == role)
-        {
+        let is_same =
+            |s: &&Rc<Scope>| Arc::ptr_eq(&s.file, &file) && s.dir == dir && s.role == role;
+        if let Some(known) = scopes.iter().find(is_same) {
             return known.clone();
         }
         let scope = Rc::new(Scope {
@@ -136,18 +130,8 @@ impl<'a> Evaluator<'a> {
     }
 
     pub fn eval(&self, at: At<'_>, expression: &Expression) -> Outcome<Value> {
-        self.nested(|| self.dispatch(at, expression))
-            .map_err(|problem| {
-                let here = || {
-                    expression
-                        .span()
-                        .map(|span| at.scope.file.place(span.start))
-                };
-                Problem {
-                    place: problem.place.or_else(here),
-                    ..problem
-                }
-            })
+        let result = self.nested(|| self.dispatch(at, expression));
+        result.map_err(|problem| problem.or_at(&at.scope.file, expression))
     }
 
     /// Evaluates an element of a collection.
@@ -160,14 +144,12 @@ impl<'a> Evaluator<'a> {
 
     /// A body's attributes as an object.
     pub fn attributes(&self, at: At<'_>, body: &Body) -> Outcome<Map> {
-        body.attributes()
-            .map(|attribute| {
-                Ok((
-                    attribute.key.to_string(),
-                    self.element(at, &attribute.value)?,
-                ))
-            })
-            .collect()
+        let mut map = Map::new();
+        for attribute in body.attributes() {
+            let value = self.element(at, &attribute.value)?;
+            map.insert(attribute.key.to_string(), value);
+        }
+        Ok(map)
     }
 
     fn dispatch(&self, at: At<'_>, expression: &Expression) -> Outcome<Value> {
@@ -178,12 +160,10 @@ impl<'a> Evaluator<'a> {
                 Value::Number(number.value().as_f64().unwrap_or(f64::NAN))
             }
             Expression::String(text) => self.spend(text.len()).map(|()| text.as_str().into())?,
-            Expression::Array(items) => Value::List(
-                items
-                    .iter()
-                    .map(|item| self.element(at, item))
-                    .collect::<Outcome<_>>()?,
-            ),
+            Expression::Array(items) => {
+                let items = items.iter().map(|item| self.element(at, item));
+                Value::List(items.collect::<Outcome<_>>()?)
+            }
             Expression::Object(object) => {
                 let mut entries = Map::new();
                 for (key, value) in object.iter() {
@@ -208,14 +188,8 @@ impl<'a> Evaluator<'a> {
             },
             Expression::Conditional(choice) => {
                 let holds = self.eval(at, &choice.cond_expr)?.bool()?;
-                self.eval(
-                    at,
-                    if holds {
-                        &choice.true_expr
-                    } else {
-                        &choice.false_expr
-                    },
-                )?
+                let (yes, no) = (&choice.true_expr, &choice.false_expr);
+                self.eval(at, if holds { yes } else { no })?
             }
             Expression::FuncCall(call) => self.call(at, call)?,
             Expression::Traversal(traversal) => {
@@ -256,14 +230,9 @@ impl<'a> Evaluator<'a> {
             }
             _ => None,
         };
-        found
-            .ok_or_else(|| {
-                Invalid.because(format!(
-                    "there is no element `{}`",
-                    key.string().unwrap_or_default()
-                ))
-            })?
-            .raise()
+        let name = key.string().unwrap_or_default();
+        let missing = || Invalid.because(format!("there is no element `{name}`"));
+        found.ok_or_else(missing)?.raise()
     }
 
     fn local(&self, scope: &Scope, name: &str) -> Outcome<Option<Value>> {
@@ -292,37 +261,23 @@ impl<'a> Evaluator<'a> {
             return value.raise();
         };
         let scope = self.scope(scope);
-        let names = scope
-            .file
-            .body
-            .get_blocks("locals")
-            .flat_map(|block| block.body.attributes());
+        let blocks = scope.file.body.get_blocks("locals");
+        let names = blocks.flat_map(|block| block.body.attributes());
         let local = |name: &str| {
-            Value::deferred(
-                self.local(&scope, name)
-                    .map(|value| value.unwrap_or(Value::Null)),
-            )
+            let value = self.local(&scope, name);
+            Value::deferred(value.map(|value| value.unwrap_or(Value::Null)))
         };
-        Ok(Value::Map(
-            names
-                .map(|attribute| (attribute.key.to_string(), local(&attribute.key)))
-                .collect(),
-        ))
+        let entries = names.map(|attribute| (attribute.key.to_string(), local(&attribute.key)));
+        Ok(Value::Map(entries.collect()))
     }
 
     /// Evaluates all that a value holds.
     pub fn deep(&self, value: Value) -> Outcome<Value> {
+        let item = |item| self.deep(item);
+        let entry = |(key, value)| Ok((key, self.deep(value)?));
         self.nested(|| match self.shallow(value)? {
-            Value::List(items) => items
-                .into_iter()
-                .map(|item| self.deep(item))
-                .collect::<Outcome<_>>()
-                .map(Value::List),
-            Value::Map(entries) => entries
-                .into_iter()
-                .map(|(key, value)| Ok((key, self.deep(value)?)))
-                .collect::<Outcome<_>>()
-                .map(Value::Map),
+            Value::List(all) => Result::from_iter(all.into_iter().map(item)).map(Value::List),
+            Value::Map(all) => Result::from_iter(all.into_iter().map(entry)).map(Value::Map),
             Value::Config(_) => {
                 Err(Unsupported.because("tgstate does not evaluate a whole configuration"))
             }
@@ -332,10 +287,7 @@ impl<'a> Evaluator<'a> {
 
     fn binary(&self, at: At<'_>, operation: &BinaryOp) -> Outcome<Value> {
         use BinaryOperator::*;
-        let (a, b) = (
-            self.eval(at, &operation.lhs_expr),
-            self.eval(at, &operation.rhs_expr),
-        );
+        let [a, b] = [&operation.lhs_expr, &operation.rhs_expr].map(|side| self.eval(at, side));
         // Whether a failure beside `&&` or `||` counts differs between versions of Terragrunt.
         let sure = |outcome: Outcome<Value>| match outcome {
             Err(problem) if problem.severity == Invalid => Err(Problem {
@@ -383,10 +335,8 @@ impl<'a> Evaluator<'a> {
                 .collect(),
         };
         let turn = |(k, v)| {
-            key.map(|key| (key.to_owned(), k))
-                .into_iter()
-                .chain([(value.to_owned(), v)])
-                .collect()
+            let key = key.map(|key| (key.to_owned(), k));
+            key.into_iter().chain([(value.to_owned(), v)]).collect()
         };
         self.spend(pairs.len() * 256)?;
         Ok(pairs.into_iter().map(turn).collect())
@@ -397,10 +347,8 @@ impl<'a> Evaluator<'a> {
         let key_variable = intro.key_var.as_ref().map(|name| name.as_str());
         for variables in self.turns(at, key_variable, &intro.value_var, &intro.collection_expr)? {
             let at = at.with(&variables);
-            if !spec
-                .cond
-                .as_ref()
-                .map_or(Ok(true), |condition| self.eval(at, &condition.expr)?.bool())?
+            if let Some(condition) = &spec.cond
+                && !self.eval(at, &condition.expr)?.bool()?
             {
                 continue;
             }
@@ -409,18 +357,14 @@ impl<'a> Evaluator<'a> {
                 items.push(value);
                 continue;
             };
-            if entries
-                .insert(self.eval(at, key)?.string()?, value)
-                .is_some()
-                || spec.grouping
-            {
+            let key = self.eval(at, key)?.string()?;
+            if entries.insert(key, value).is_some() || spec.grouping {
                 return Err(Unsupported.because("tgstate does not evaluate a `for` that groups"));
             }
         }
-        Ok(if spec.key_expr.is_some() {
-            Value::Map(entries)
-        } else {
-            Value::List(items)
+        Ok(match spec.key_expr {
+            Some(_) => Value::Map(entries),
+            None => Value::List(items),
         })
     }
 }

@@ -5,6 +5,8 @@ use std::path::Path;
 use hcl_edit::expr::FuncCall;
 use regex::Regex;
 
+use crate::yaml;
+
 use super::Severity::{Invalid, Unsupported};
 use super::eval::{At, Evaluator};
 use super::{Map, Outcome, Problem, Value};
@@ -23,11 +25,8 @@ impl Evaluator<'_> {
         if matches!(name, "try" | "can") {
             return self.attempt(at, call, name == "can");
         }
-        let mut args = call
-            .args
-            .iter()
-            .map(|arg| self.shallow(self.eval(at, arg)?))
-            .collect::<Outcome<Vec<_>>>()?;
+        let evaluated = |arg| self.shallow(self.eval(at, arg)?);
+        let mut args: Vec<_> = call.args.iter().map(evaluated).collect::<Outcome<_>>()?;
         if call.args.expand_final() {
             let last = args.pop().unwrap_or(Value::Null);
             args.extend_from_slice(last.list()?);
@@ -67,12 +66,8 @@ impl Evaluator<'_> {
                 &fs::parent(&at.scope.file.path).join(path.string()?),
             ))
         };
-        let strings = |list: &Value| {
-            list.list()?
-                .iter()
-                .map(Value::string)
-                .collect::<Outcome<Vec<_>>>()
-        };
+        let strings =
+            |list: &Value| Outcome::<Vec<_>>::from_iter(list.list()?.iter().map(Value::string));
         Ok(match (name, args) {
             ("lower", [text]) => Text(text.string()?.to_lowercase()),
             ("upper", [text]) if text.string()?.is_ascii() => Text(text.string()?.to_uppercase()),
@@ -102,14 +97,10 @@ impl Evaluator<'_> {
                 Text(self.replace(&text.string()?, from, &to.string()?)?)
             }
             ("regex", [Text(pattern), text]) => self.regex(pattern, &text.string()?)?,
-            ("basename", [Text(path)]) => match path
-                .trim_end_matches('/')
-                .rsplit('/')
-                .next()
-                .unwrap_or_default()
-            {
-                "" => if path.is_empty() { "." } else { "/" }.into(),
-                last => last.into(),
+            ("basename", [Text(path)]) => match path.trim_end_matches('/').rsplit('/').next() {
+                _ if path.is_empty() => ".".into(),
+                None | Some("") => "/".into(),
+                Some(last) => last.into(),
             },
             ("dirname", [Text(path)]) => {
                 match fs::clean(Path::new(&path[..path.rfind('/').map_or(0, |at| at + 1)])) {
@@ -123,45 +114,34 @@ impl Evaluator<'_> {
             ("length", [List(items)]) => Number(items.len() as f64),
             ("length", [Value::Map(entries)]) => Number(entries.len() as f64),
             ("length", [Text(text)]) if text.is_ascii() => Number(text.len() as f64),
-            ("contains", [list, value]) => Bool(
-                self.deep(list.clone())?
-                    .list()?
-                    .contains(&self.deep(value.clone())?),
-            ),
+            ("contains", [list, value]) => {
+                let (list, value) = (self.deep(list.clone())?, self.deep(value.clone())?);
+                Bool(list.list()?.contains(&value))
+            }
             ("element", [List(items), index]) if !items.is_empty() && index.integer()? >= 0 => {
                 items[index.integer()? as usize % items.len()]
                     .clone()
                     .raise()?
             }
-            ("slice", [List(items), from, to]) => List(
-                items
-                    .get(from.integer()? as usize..to.integer()? as usize)
-                    .ok_or_else(|| unsupported(name))?
-                    .into(),
-            ),
+            ("slice", [List(items), from, to]) => {
+                let range = from.integer()? as usize..to.integer()? as usize;
+                List(items.get(range).ok_or_else(|| unsupported(name))?.into())
+            }
             ("reverse", [List(items)]) => List(items.iter().rev().cloned().collect()),
-            ("compact", [list]) => List(
-                strings(list)?
-                    .into_iter()
-                    .filter(|text| !text.is_empty())
-                    .map(Text)
-                    .collect(),
-            ),
-            ("concat", lists) => List(
-                lists
-                    .iter()
-                    .map(Value::list)
-                    .collect::<Outcome<Vec<_>>>()?
-                    .concat(),
-            ),
+            ("compact", [list]) => {
+                let kept = strings(list)?.into_iter().filter(|text| !text.is_empty());
+                List(kept.map(Text).collect())
+            }
+            ("concat", lists) => {
+                let lists: Outcome<Vec<_>> = lists.iter().map(Value::list).collect();
+                List(lists?.concat())
+            }
             ("keys", [map]) => List(map.map()?.keys().cloned().map(Text).collect()),
             ("values", [map]) => List(map.map()?.values().cloned().collect()),
-            ("lookup", [map, key, default]) => map
-                .map()?
-                .get(&key.string()?)
-                .unwrap_or(default)
-                .clone()
-                .raise()?,
+            ("lookup", [map, key, default]) => {
+                let found = map.map()?.get(&key.string()?);
+                found.unwrap_or(default).clone().raise()?
+            }
             ("coalesce", values) => {
                 let mut set = values
                     .iter()
@@ -169,11 +149,8 @@ impl Evaluator<'_> {
                 set.next().cloned().ok_or_else(|| unsupported(name))?
             }
             ("merge", maps) => {
-                let maps = maps
-                    .iter()
-                    .filter(|map| **map != Value::Null)
-                    .map(Value::map)
-                    .collect::<Outcome<Vec<_>>>()?;
+                let maps = maps.iter().filter(|map| **map != Value::Null);
+                let maps = maps.map(Value::map).collect::<Outcome<Vec<_>>>()?;
                 Value::Map(maps.into_iter().flat_map(Map::clone).collect())
             }
             ("file", [path]) => Text(self.loader.text(&file(path)?)?),
@@ -184,19 +161,17 @@ impl Evaluator<'_> {
                     hcl_edit::parser::parse_template(&text).map_err(|_| unsupported(name))?;
                 let rendered = self.template(at.scope.at().with(variables.map()?), &template, true);
                 // The template's own positions mean nothing in the calling file.
-                rendered.map_err(|problem| Problem {
-                    place: None,
-                    ..problem
-                })?
+                let place = None;
+                rendered.map_err(|problem| Problem { place, ..problem })?
             }
             ("jsondecode", [Text(text)]) => serde_json::from_str::<serde_json::Value>(text)
                 .map_err(|_| unsupported(name))?
                 .into(),
-            ("yamldecode", [Text(text)]) => match crate::yaml::parse::<serde_json::Value>(text) {
-                Ok(value) => unambiguous(value.into()),
-                Err(error) if error.message.contains("limit") => return Err(error.into()),
-                Err(_) => return Err(unsupported(name)),
-            },
+            ("yamldecode", [Text(text)]) => {
+                yaml::check_limits(text)?;
+                let value = yaml::parse::<serde_json::Value>(text);
+                unambiguous(value.map_err(|_| unsupported(name))?.into())
+            }
             _ => self.terragrunt_function(at.scope, name, args)?,
         })
     }
@@ -204,10 +179,8 @@ impl Evaluator<'_> {
     fn pattern(&self, pattern: &str, text: &str) -> Outcome<Regex> {
         // Go's character classes are ASCII, and ours are not.
         let comparable = text.is_ascii() || !pattern.contains('\\');
-        let compiled = self
-            .loader
-            .patterns
-            .get(pattern.into(), || Regex::new(pattern).ok());
+        let compile = || Regex::new(pattern).ok();
+        let compiled = self.loader.patterns.get(pattern.into(), compile);
         match compiled {
             Some(regex) if comparable => Ok(regex),
             _ => Err(Unsupported.because("tgstate does not evaluate this pattern")),
@@ -223,10 +196,8 @@ impl Evaluator<'_> {
             return Ok(text.replace(from, to));
         };
         self.spend((text.len() + 1).saturating_mul(to.len()))?;
-        Ok(self
-            .pattern(pattern, text)?
-            .replace_all(text, to)
-            .into_owned())
+        let pattern = self.pattern(pattern, text)?;
+        Ok(pattern.replace_all(text, to).into_owned())
     }
 
     fn regex(&self, pattern: &str, text: &str) -> Outcome<Value> {
@@ -237,11 +208,8 @@ impl Evaluator<'_> {
         let group = |found: Option<regex::Match<'_>>| {
             found.map_or(Value::Null, |found| found.as_str().into())
         };
-        let named: Map = regex
-            .capture_names()
-            .flatten()
-            .map(|name| (name.into(), group(captures.name(name))))
-            .collect();
+        let entry = |name: &str| (name.into(), group(captures.name(name)));
+        let named: Map = regex.capture_names().flatten().map(entry).collect();
         Ok(match captures.len() {
             1 => group(captures.get(0)),
             _ if named.is_empty() => Value::List(captures.iter().skip(1).map(group).collect()),
@@ -276,12 +244,10 @@ fn unambiguous(value: Value) -> Value {
     match value {
         Value::String(text) if doubtful(&text) => Value::Failed(unsupported("yamldecode").into()),
         Value::List(items) => Value::List(items.into_iter().map(unambiguous).collect()),
-        Value::Map(entries) => Value::Map(
-            entries
-                .into_iter()
-                .map(|(key, value)| (key, unambiguous(value)))
-                .collect(),
-        ),
+        Value::Map(entries) => {
+            let entry = |(key, value)| (key, unambiguous(value));
+            Value::Map(entries.into_iter().map(entry).collect())
+        }
         value => value,
     }
 }

@@ -13,6 +13,7 @@ mod value;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use hcl_edit::Span;
 use hcl_edit::structure::Body;
 pub use module::{BackendBlock, backend_in, is_module_file};
 use regex::Regex;
@@ -52,6 +53,15 @@ impl Severity {
     }
 }
 
+impl Problem {
+    /// Says where it arose, unless that is known.
+    fn or_at(mut self, file: &File, part: &impl Span) -> Self {
+        let offset = part.span().map_or(0, |span| span.start);
+        self.place.get_or_insert_with(|| file.place(offset));
+        self
+    }
+}
+
 impl From<Problem> for crate::error::Error {
     fn from(problem: Problem) -> Self {
         let error = Self::new(problem.cause);
@@ -83,10 +93,8 @@ impl File {
                 }
                 cause => Severity::Unsupported.because(cause),
             };
-            Problem {
-                place: Some(format!("{label}:{}", error.location().line())),
-                ..problem
-            }
+            let place = Some(format!("{label}:{}", error.location().line()));
+            Problem { place, ..problem }
         })?;
         Ok(Self {
             path: path.to_owned(),
@@ -97,16 +105,8 @@ impl File {
     }
 
     fn place(&self, offset: usize) -> String {
-        format!(
-            "{}:{}",
-            self.label,
-            self.text
-                .bytes()
-                .take(offset)
-                .filter(|byte| *byte == b'\n')
-                .count()
-                + 1
-        )
+        let breaks = self.text.bytes().take(offset).filter(|byte| *byte == b'\n');
+        format!("{}:{}", self.label, breaks.count() + 1)
     }
 }
 
@@ -144,10 +144,8 @@ impl Loader {
     }
 
     fn label(&self, path: &Path) -> String {
-        path.strip_prefix(&self.root)
-            .unwrap_or(path)
-            .display()
-            .to_string()
+        let inside = path.strip_prefix(&self.root).unwrap_or(path);
+        inside.display().to_string()
     }
 
     fn text(&self, path: &Path) -> Outcome<String> {

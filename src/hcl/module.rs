@@ -14,10 +14,8 @@ pub struct BackendBlock {
 }
 
 pub fn is_module_file(name: &str) -> bool {
-    !name.starts_with('.')
-        && [".tf", ".tofu", ".tf.json", ".tofu.json"]
-            .iter()
-            .any(|suffix| name.ends_with(suffix))
+    let suffixes = [".tf", ".tofu", ".tf.json", ".tofu.json"];
+    !name.starts_with('.') && suffixes.iter().any(|suffix| name.ends_with(suffix))
 }
 
 /// The backend that one file declares. Most files do not mention one, and are not parsed.
@@ -31,29 +29,18 @@ pub fn backend_in(loader: &Loader, path: &Path, text: &str) -> Outcome<Option<Ba
         return Ok(json_backend(&serde_json::from_str(text).map_err(invalid)?));
     }
     let file = Arc::new(File::parse(path, loader.label(path), text)?);
-    let mut settings = file
-        .body
-        .get_blocks("terraform")
-        .flat_map(|terraform| terraform.body.blocks());
+    let blocks = file.body.get_blocks("terraform");
+    let mut settings = blocks.flat_map(|terraform| terraform.body.blocks());
     let Some(block) = settings.find(|block| block.has_ident("backend") || block.has_ident("cloud"))
     else {
         return Ok(None);
     };
     let evaluator = Evaluator::new(loader);
-    let config = evaluator.attributes(
-        evaluator
-            .enter(file.clone(), fs::parent(path), Role::Read)
-            .at(),
-        &block.body,
-    )?;
-    Ok(Some(BackendBlock {
-        kind: block
-            .labels
-            .first()
-            .map_or("cloud", |label| label.as_str())
-            .into(),
-        config,
-    }))
+    let scope = evaluator.enter(file.clone(), fs::parent(path), Role::Read);
+    let config = evaluator.attributes(scope.at(), &block.body)?;
+    let label = block.labels.first().map(|label| label.as_str());
+    let kind = label.unwrap_or("cloud").into();
+    Ok(Some(BackendBlock { kind, config }))
 }
 
 fn json_backend(root: &serde_json::Value) -> Option<BackendBlock> {
@@ -67,13 +54,9 @@ fn json_backend(root: &serde_json::Value) -> Option<BackendBlock> {
         .iter()
         .flat_map(|terraform| blocks(&terraform["backend"]));
     let (kind, config) = backends.find_map(|backend| backend.as_object()?.iter().next())?;
-    Some(BackendBlock {
-        kind: kind.clone(),
-        config: Value::from(blocks(config).first()?.clone())
-            .map()
-            .ok()?
-            .clone(),
-    })
+    let config = Value::from(blocks(config).first()?.clone());
+    let (kind, config) = (kind.clone(), config.map().ok()?.clone());
+    Some(BackendBlock { kind, config })
 }
 
 impl Loader {
@@ -82,13 +65,10 @@ impl Loader {
         let Ok(file) = self.load(path) else {
             return Vec::new();
         };
-        let sources = file
-            .body
-            .get_blocks("module")
-            .filter_map(|module| module.body.get_attribute("source")?.value.as_str());
-        sources
-            .filter(|source| source.starts_with('.'))
-            .map(|source| fs::clean(&fs::parent(path).join(source)))
-            .collect()
+        let modules = file.body.get_blocks("module");
+        let sources =
+            modules.filter_map(|block| block.body.get_attribute("source")?.value.as_str());
+        let local = sources.filter(|source| source.starts_with('.'));
+        Vec::from_iter(local.map(|source| fs::clean(&fs::parent(path).join(source))))
     }
 }

@@ -35,10 +35,8 @@ impl Evaluator<'_> {
         for (index, element) in template.iter().enumerate() {
             match element {
                 Element::Literal(literal) => {
-                    let start = index
-                        .checked_sub(1)
-                        .and_then(|i| template.get(i))
-                        .map_or(edges.0, |e| markers(e).1);
+                    let previous = index.checked_sub(1).and_then(|i| template.get(i));
+                    let start = previous.map_or(edges.0, |e| markers(e).1);
                     let end = template
                         .get(index + 1)
                         .map_or(edges.1, |next| markers(next).0);
@@ -63,43 +61,26 @@ impl Evaluator<'_> {
     ) -> Outcome<()> {
         match directive {
             Directive::If(choice) => {
-                let (then, otherwise, end) = (
-                    &choice.if_expr,
-                    choice.else_expr.as_ref(),
-                    choice.endif_expr.strip,
-                );
-                let (body, opening, closing) =
-                    match (self.eval(at, &then.cond_expr)?.bool()?, otherwise) {
-                        (true, _) => (
-                            &then.template,
-                            then.strip,
-                            otherwise.map_or(end, |otherwise| otherwise.strip),
-                        ),
-                        (false, Some(otherwise)) => (&otherwise.template, otherwise.strip, end),
-                        (false, None) => return Ok(()),
-                    };
-                self.render(
-                    at,
-                    body,
-                    (opening.strip_end(), closing.strip_start()),
-                    by_line,
-                    out,
-                )
+                let (then, otherwise) = (&choice.if_expr, choice.else_expr.as_ref());
+                let end = choice.endif_expr.strip;
+                let holds = self.eval(at, &then.cond_expr)?.bool()?;
+                let (body, opening, closing) = match (holds, otherwise) {
+                    (true, Some(otherwise)) => (&then.template, then.strip, otherwise.strip),
+                    (true, None) => (&then.template, then.strip, end),
+                    (false, Some(otherwise)) => (&otherwise.template, otherwise.strip, end),
+                    (false, None) => return Ok(()),
+                };
+                let edges = (opening.strip_end(), closing.strip_start());
+                self.render(at, body, edges, by_line, out)
             }
             Directive::For(repeat) => {
                 let (spec, end) = (&repeat.for_expr, repeat.endfor_expr.strip);
                 let key = spec.key_var.as_ref().map(|name| name.as_str());
-                self.turns(at, key, &spec.value_var, &spec.collection_expr)?
-                    .iter()
-                    .try_for_each(|variables| {
-                        self.render(
-                            at.with(variables),
-                            &spec.template,
-                            (spec.strip.strip_end(), end.strip_start()),
-                            by_line,
-                            out,
-                        )
-                    })
+                let edges = (spec.strip.strip_end(), end.strip_start());
+                for variables in self.turns(at, key, &spec.value_var, &spec.collection_expr)? {
+                    self.render(at.with(&variables), &spec.template, edges, by_line, out)?;
+                }
+                Ok(())
             }
         }
     }
@@ -120,17 +101,13 @@ fn markers(element: &Element) -> Edges {
 
 fn strip(mut text: &str, (start, end): Edges, by_line: bool) -> &str {
     if start {
-        let reach = text
-            .split_inclusive(|c| by_line && c == '\n')
-            .next()
-            .unwrap_or_default();
+        let mut lines = text.split_inclusive(|c| by_line && c == '\n');
+        let reach = lines.next().unwrap_or_default();
         text = &text[reach.len() - reach.trim_start().len()..];
     }
     if end {
-        let reach = text
-            .split_inclusive(|c| by_line && c == '\n')
-            .next_back()
-            .unwrap_or_default();
+        let mut lines = text.split_inclusive(|c| by_line && c == '\n');
+        let reach = lines.next_back().unwrap_or_default();
         text = &text[..text.len() - (reach.len() - reach.trim_end().len())];
     }
     text

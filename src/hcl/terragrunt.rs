@@ -28,10 +28,8 @@ impl Loader {
         work: impl FnOnce(&Evaluator<'_>, Rc<Scope>) -> Outcome<T>,
     ) -> Outcome<T> {
         let evaluator = Evaluator::new(self);
-        work(
-            &evaluator,
-            evaluator.enter(self.load(config)?, fs::parent(config), Role::Stack),
-        )
+        let scope = evaluator.enter(self.load(config)?, fs::parent(config), Role::Stack);
+        work(&evaluator, scope)
     }
 
     /// A stack's configuration in the shape of `terragrunt render --json`, as far as it places the state.
@@ -42,11 +40,8 @@ impl Loader {
     /// The files that a configuration includes.
     pub fn includes(&self, config: &Path) -> Outcome<Vec<PathBuf>> {
         self.evaluate(config, |evaluator, scope| {
-            Ok(evaluator
-                .includes(&scope)?
-                .iter()
-                .map(|include| include.scope.file.path.clone())
-                .collect())
+            let path = |include: &Include| include.scope.file.path.clone();
+            Ok(evaluator.includes(&scope)?.iter().map(path).collect())
         })
     }
 
@@ -56,19 +51,13 @@ impl Loader {
 }
 
 fn label(block: &Block) -> String {
-    block
-        .labels
-        .first()
-        .map(|label| label.as_str().into())
-        .unwrap_or_default()
+    let first = block.labels.first();
+    first.map_or("", |label| label.as_str()).into()
 }
 
 /// The object under `key`, which is made if need be.
 fn section<'a>(config: &'a mut Map, key: &str) -> Outcome<&'a mut Map> {
-    match config
-        .entry(key.into())
-        .or_insert_with(|| Value::Map(Map::new()))
-    {
+    match config.entry(key.into()).or_insert(Value::Map(Map::new())) {
         Value::Map(entries) => Ok(entries),
         _ => Err(Unsupported.because(format!("`{key}` is not an object"))),
     }
@@ -78,23 +67,15 @@ impl Evaluator<'_> {
     fn includes(&self, scope: &Scope) -> Outcome<Vec<Include>> {
         let include = |block: &Block| {
             if scope.role == Role::Included {
-                return Err(Unsupported.because(format!(
-                    "{} is included, and has an include itself",
-                    scope.file.label
-                )));
+                let name = &scope.file.label;
+                let cause = format!("{name} is included, and has an include itself");
+                return Err(Unsupported.because(cause));
             }
             let settings = Value::Map(self.attributes(scope.at(), &block.body)?);
-            let path = fs::clean(
-                &scope
-                    .dir
-                    .join(settings.get_string("path")?.unwrap_or_default()),
-            );
-            let file = self.loader.load(&path).map_err(|problem| super::Problem {
-                place: problem
-                    .place
-                    .or_else(|| block.span().map(|span| scope.file.place(span.start))),
-                ..problem
-            })?;
+            let path = settings.get_string("path")?.unwrap_or_default();
+            let path = fs::clean(&scope.dir.join(path));
+            let file = self.loader.load(&path);
+            let file = file.map_err(|problem| problem.or_at(&scope.file, block))?;
             let merged = settings.get_string("merge_strategy")?.as_deref() != Some("no_merge");
             Ok(Include {
                 label: label(block),
@@ -109,11 +90,10 @@ impl Evaluator<'_> {
         Ok(match &self.includes(scope)?[..] {
             [] => return Err(Unsupported.because("this file has no `include`")),
             [only] if only.label.is_empty() => Value::Config(only.scope.id),
-            all => Value::Map(
-                all.iter()
-                    .map(|include| (include.label.clone(), Value::Config(include.scope.id)))
-                    .collect(),
-            ),
+            all => {
+                let entry = |one: &Include| (one.label.clone(), Value::Config(one.scope.id));
+                Value::Map(all.iter().map(entry).collect())
+            }
         })
     }
 
@@ -243,10 +223,8 @@ impl Evaluator<'_> {
     ) -> Outcome<Value> {
         let dir = scope.dir.as_path();
         let top = || {
-            self.loader
-                .git_top
-                .as_deref()
-                .ok_or_else(|| Invalid.because(format!("`{name}` needs a git repository")))
+            let outside = || Invalid.because(format!("`{name}` needs a git repository"));
+            self.loader.git_top.as_deref().ok_or_else(outside)
         };
         Ok(match (name, args) {
             ("get_terragrunt_dir", []) => dir.into(),
@@ -277,13 +255,8 @@ impl Evaluator<'_> {
                 let wanted = args
                     .first()
                     .map_or(Ok(CONFIG_NAMES[0].into()), Value::string)?;
-                match (
-                    dir.ancestors()
-                        .skip(1)
-                        .map(|dir| dir.join(&wanted))
-                        .find(|path| path.exists()),
-                    args.get(1),
-                ) {
+                let mut paths = dir.ancestors().skip(1).map(|dir| dir.join(&wanted));
+                match (paths.find(|path| path.exists()), args.get(1)) {
                     (Some(found), _) => fs::clean(&found).as_path().into(),
                     (None, Some(fallback)) => Value::String(fallback.string()?),
                     (None, None) => {

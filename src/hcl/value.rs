@@ -96,15 +96,19 @@ impl Value {
 
     /// An attribute that is set and not null. Null has none.
     pub fn get(&self, key: &str) -> Outcome<Option<&Self>> {
-        match if *self == Self::Null {
-            None
-        } else {
-            self.map()?.get(key)
-        } {
+        if *self == Self::Null {
+            return Ok(None);
+        }
+        match self.map()?.get(key) {
             None | Some(Self::Null) => Ok(None),
             Some(failed @ Self::Failed(_)) => Err(failed.not("")),
             value => Ok(value),
         }
+    }
+
+    /// The same, as null if it is not set.
+    pub fn block(&self, key: &str) -> Outcome<&Self> {
+        Ok(self.get(key)?.unwrap_or(&Self::Null))
     }
 
     pub fn get_string(&self, key: &str) -> Outcome<Option<String>> {
@@ -117,24 +121,17 @@ impl Value {
 
     /// The values of the object under `key`, if there is one.
     pub fn each(&self, key: &str) -> Outcome<Vec<&Self>> {
-        Ok(self
-            .get(key)?
-            .map(Self::map)
-            .transpose()?
-            .into_iter()
-            .flat_map(Map::values)
-            .collect())
+        let map = self.get(key)?.map(Self::map).transpose()?;
+        Ok(map.into_iter().flat_map(Map::values).collect())
     }
 
     /// Roughly the bytes that a copy takes.
     pub(super) fn weight(&self) -> usize {
+        let entry = |(key, value): (&String, &Self)| key.len() + value.weight();
         32 + match self {
             Self::String(text) => text.len(),
             Self::List(items) => items.iter().map(Self::weight).sum(),
-            Self::Map(entries) => entries
-                .iter()
-                .map(|(key, value)| key.len() + value.weight())
-                .sum(),
+            Self::Map(entries) => entries.iter().map(entry).sum(),
             _ => 0,
         }
     }
@@ -149,12 +146,10 @@ impl From<serde_json::Value> for Value {
             Json::Number(number) => Self::Number(number.as_f64().unwrap_or(f64::NAN)),
             Json::String(text) => Self::String(text),
             Json::Array(items) => Self::List(items.into_iter().map(Self::from).collect()),
-            Json::Object(entries) => Self::Map(
-                entries
-                    .into_iter()
-                    .map(|(key, value)| (key, value.into()))
-                    .collect(),
-            ),
+            Json::Object(entries) => {
+                let entries = entries.into_iter().map(|(key, value)| (key, value.into()));
+                Self::Map(entries.collect())
+            }
         }
     }
 }

@@ -37,10 +37,7 @@ pub fn items(text: &str) -> Result<Vec<&str>, Syntax> {
     if reader.expect()?.kind == Kind::BeginArray {
         loop {
             match reader.expect()? {
-                Token {
-                    kind: Kind::EndArray,
-                    ..
-                } => break,
+                token if token.kind == Kind::EndArray => break,
                 first => items.push(reader.rest_of(first)?),
             }
         }
@@ -50,10 +47,8 @@ pub fn items(text: &str) -> Result<Vec<&str>, Syntax> {
 
 /// Looks a key up as the engines do: the last of duplicates wins.
 pub fn get<'a>(members: &[(Cow<'_, str>, &'a str)], key: &str) -> Option<&'a str> {
-    members
-        .iter()
-        .rfind(|(name, _)| name == key)
-        .map(|(_, value)| *value)
+    let (_, value) = members.iter().rfind(|(name, _)| name == key)?;
+    Some(value)
 }
 
 pub fn get_string<'a>(members: &[(Cow<'_, str>, &'a str)], key: &str) -> Option<Cow<'a, str>> {
@@ -98,8 +93,12 @@ pub fn equal_members<'a>(
 ) -> bool {
     a.sort_by(|x, y| x.0.cmp(&y.0));
     b.sort_by(|x, y| x.0.cmp(&y.0));
-    a.len() == b.len()
-        && a.iter()
-            .zip(&b)
-            .all(|(a, b)| a.0 == b.0 && equal(a.1, b.1, as_f64))
+    let mut pairs = a.iter().zip(&b);
+    a.len() == b.len() && pairs.all(|(a, b)| a.0 == b.0 && equal(a.1, b.1, as_f64))
+}
+
+/// A string as it is, and any other value as JSON.
+pub fn text_of(value: &serde_json::Value) -> String {
+    let text = value.as_str();
+    text.map_or_else(|| value.to_string(), String::from)
 }

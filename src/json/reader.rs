@@ -166,11 +166,8 @@ impl<'a> Reader<'a> {
     fn take(&mut self, kind: Kind, end: usize) -> Token<'a> {
         let raw = &self.text[self.at..end];
         self.at = end;
-        Token {
-            kind,
-            escaped: false,
-            raw,
-        }
+        let escaped = false;
+        Token { kind, escaped, raw }
     }
 
     #[inline(always)]
@@ -218,16 +215,10 @@ impl<'a> Reader<'a> {
             end = find_special(bytes, end, false);
             end += match bytes[end..] {
                 [b'"', ..] => {
-                    return Ok(Token {
-                        escaped,
-                        ..self.take(kind, end + 1)
-                    });
+                    let token = self.take(kind, end + 1);
+                    return Ok(Token { escaped, ..token });
                 }
-                [
-                    b'\\',
-                    b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
-                    ..,
-                ] => 2,
+                [b'\\', next, ..] if b"\"\\/bfnrt".contains(&next) => 2,
                 [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => {
                     6
                 }
@@ -251,28 +242,20 @@ impl<'a> Reader<'a> {
             self.eat(b"+-");
             self.digits()?;
         }
-        Ok(Token {
-            kind: Kind::Number,
-            escaped: false,
-            raw: &self.text[start..self.at],
-        })
+        let (kind, escaped, raw) = (Kind::Number, false, &self.text[start..self.at]);
+        Ok(Token { kind, escaped, raw })
     }
 
     fn eat(&mut self, any: &[u8]) -> bool {
-        let found = self
-            .text
-            .as_bytes()
-            .get(self.at)
-            .is_some_and(|byte| any.contains(byte));
+        let next = self.text.as_bytes().get(self.at);
+        let found = next.is_some_and(|byte| any.contains(byte));
         self.at += usize::from(found);
         found
     }
 
     fn digits(&mut self) -> Result<(), Syntax> {
-        let count = self.text.as_bytes()[self.at..]
-            .iter()
-            .take_while(|byte| byte.is_ascii_digit())
-            .count();
+        let rest = &self.text.as_bytes()[self.at..];
+        let count = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
         self.at += count;
         if count == 0 {
             Err(self.unexpected())
@@ -286,10 +269,7 @@ const ONES: u64 = u64::MAX / 255;
 
 #[inline(always)]
 fn word_at(bytes: &[u8], at: usize) -> Option<u64> {
-    bytes
-        .get(at..)?
-        .first_chunk()
-        .map(|chunk| u64::from_le_bytes(*chunk))
+    Some(u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
 /// The first quote, backslash or control byte from `at` on, else the length. With `html`, also `<`, `>`, `&` and the
@@ -314,9 +294,7 @@ pub(super) fn find_special(bytes: &[u8], mut at: usize, html: bool) -> usize {
         }
     }
     // The zeros that pad the last word are special, which stops the search at the length.
-    let last = bytes[at..]
-        .iter()
-        .rev()
-        .fold(0, |word, byte| word << 8 | u64::from(*byte));
+    let rest = bytes[at..].iter().rev();
+    let last = rest.fold(0, |word, byte| word << 8 | u64::from(*byte));
     at + specials(last).trailing_zeros() as usize / 8
 }

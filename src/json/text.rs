@@ -84,10 +84,9 @@ pub fn rounded(number: &str) -> Option<Cow<'_, str>> {
         {
             Some(number.into())
         }
-        _ => number
-            .parse::<f64>()
-            .ok()
-            .filter(|n| !n.is_nan())
-            .map(|n| n.clamp(f64::MIN, f64::MAX).to_string().into()),
+        _ => {
+            let number = number.parse::<f64>().ok().filter(|n| !n.is_nan())?;
+            Some(number.clamp(f64::MIN, f64::MAX).to_string().into())
+        }
     }
 }

@@ -27,20 +27,15 @@ impl Layout {
     pub fn detect(text: &str) -> Self {
         let second_line = text.trim_start().strip_prefix("{\n").unwrap_or_default();
         let bytes = text.as_bytes();
+        let indent = second_line.chars().take_while(|c| matches!(c, ' ' | '\t'));
+        let (_, first_value) = text.split_once(':').unwrap_or_default();
+        let is_separator = |at: usize| matches!(bytes[at + 1..], [0x80, 0xa8 | 0xa9, ..]);
         Self {
-            indent: second_line
-                .chars()
-                .take_while(|c| matches!(c, ' ' | '\t'))
-                .take(8)
-                .collect(),
-            spaced: second_line.is_empty()
-                && text
-                    .split_once(':')
-                    .is_some_and(|(_, rest)| rest.starts_with(' ')),
+            indent: indent.take(8).collect(),
+            spaced: second_line.is_empty() && first_value.starts_with(' '),
             final_newline: text.ends_with('\n'),
             escape_html: memchr::memchr3(b'<', b'>', b'&', bytes).is_none()
-                && !memchr::memchr_iter(0xe2, bytes)
-                    .any(|at| matches!(bytes[at + 1..], [0x80, 0xa8 | 0xa9, ..])),
+                && !memchr::memchr_iter(0xe2, bytes).any(is_separator),
         }
     }
 }
@@ -56,11 +51,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(layout: &Layout, capacity: usize) -> Self {
-        let separator = if layout.indent.is_empty() {
-            b",".to_vec()
-        } else {
-            b",\n".to_vec()
-        };
+        let separator = Vec::from(if layout.indent.is_empty() { "," } else { ",\n" });
         Self {
             out: Vec::with_capacity(capacity),
             separator,
@@ -143,10 +134,8 @@ impl Spacing {
             // What lies between the last token and the next, on each side.
             let [found, expected] = sides.each_mut().map(|(text, reader, end)| {
                 let token = reader.next().ok().flatten();
-                let (from, to) = (
-                    *end,
-                    token.map_or(text.len(), |token| super::offset(text, token.raw)),
-                );
+                let from = *end;
+                let to = token.map_or(text.len(), |token| super::offset(text, token.raw));
                 *end = to + token.map_or(0, |token| token.raw.len());
                 (from, &text[from..to], token.is_none())
             });

@@ -12,10 +12,8 @@ use tokio::runtime::{Builder, Runtime};
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .expect("the system has descriptors left for an event loop")
+    let runtime = Builder::new_current_thread().enable_all().build();
+    runtime.expect("the system has descriptors left for an event loop")
 });
 
 /// Runs a future to its end. Threads that call this at once share the event loop.

@@ -36,13 +36,10 @@ impl Tls {
     pub fn config(&self) -> Result<ClientConfig> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let name = self.server_name.clone().map(ServerName::try_from);
+        let read = |pem| certificates(pem, "the root certificate");
         let verifier = Verifier {
             check: self.check,
-            given: self
-                .roots
-                .as_deref()
-                .map(|pem| certificates(pem, "the root certificate"))
-                .transpose()?,
+            given: self.roots.as_deref().map(read).transpose()?,
             store: OnceLock::new(),
             name: name.transpose().context("the TLS server name")?,
             algorithms: provider.signature_verification_algorithms,
@@ -114,13 +111,9 @@ impl ServerCertVerifier for Verifier {
                 store.add_parsable_certificates(self.given.clone().unwrap_or_else(system));
                 store
             });
-            match verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                store,
-                intermediates,
-                now,
-                self.algorithms.all,
-            ) {
+            let all = self.algorithms.all;
+            match verify_server_cert_signed_by_trust_anchor(&parsed, store, intermediates, now, all)
+            {
                 // A self-signed server certificate is usually marked as a CA. Given as the root, it is trusted.
                 Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
                     if self.given.iter().flatten().any(|root| root == leaf) => {}

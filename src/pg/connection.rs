@@ -76,16 +76,12 @@ impl Connection {
         user: &str,
         password: Option<&Secret>,
     ) -> Result<Self, Fault> {
-        let seconds = info
-            .get("connect_timeout")
-            .and_then(|seconds| seconds.parse().ok())
-            .filter(|seconds| *seconds > 0);
+        let seconds = info.get("connect_timeout").unwrap_or_default().parse();
+        let seconds = seconds.ok().filter(|seconds| *seconds > 0);
         let timeout = seconds.map_or(net::TIMEOUT, Duration::from_secs);
         let mut config = Config::new();
-        config
-            .user(user)
-            .dbname(info.get("dbname").unwrap_or(user))
-            .ssl_mode(SslMode::Disable);
+        config.user(user).dbname(info.get("dbname").unwrap_or(user));
+        config.ssl_mode(SslMode::Disable);
         config.application_name(info.get("application_name").unwrap_or("tgstate"));
         password.map(|password| config.password(password.expose()));
         Some(info.options())
@@ -103,11 +99,8 @@ impl Connection {
                 timeout,
             })
         };
-        net::block_on(async {
-            tokio::time::timeout(timeout, connect)
-                .await
-                .unwrap_or(Err(Fault::Silent))
-        })
+        net::block_on(async { tokio::time::timeout(timeout, connect).await })
+            .unwrap_or(Err(Fault::Silent))
     }
 
     /// Sends all steps in one round trip, and returns the rows of each.
@@ -136,10 +129,7 @@ impl Connection {
             }
             Err(Fault::Silent)
         })?;
-        let mut rows = results
-            .into_iter()
-            .collect::<Result<Vec<_>, _>>()?
-            .into_iter();
+        let mut rows = Result::<Vec<_>, _>::from_iter(results)?.into_iter();
         Ok(std::array::from_fn(|_| rows.next().unwrap_or_default()))
     }
 
@@ -147,10 +137,8 @@ impl Connection {
         match step {
             Step::Run(sql) => self.client.batch_execute(sql).await.map(|()| Vec::new()),
             Step::Query(sql, params) => {
-                let params: Vec<_> = params
-                    .iter()
-                    .map(|param| (param as &(dyn ToSql + Sync), Type::TEXT))
-                    .collect();
+                let typed = |param| (param as &(dyn ToSql + Sync), Type::TEXT);
+                let params: Vec<_> = params.iter().map(typed).collect();
                 self.client.query_typed(sql, &params).await
             }
         }
@@ -179,10 +167,8 @@ impl Connection {
         } = self;
         drop(client);
         net::block_on(async {
-            if tokio::time::timeout(Duration::from_millis(100), &mut task)
-                .await
-                .is_err()
-            {
+            let ended = tokio::time::timeout(Duration::from_millis(100), &mut task);
+            if ended.await.is_err() {
                 task.abort();
                 let _ = task.await;
             }
@@ -210,10 +196,8 @@ async fn dial(info: &ConnInfo, tls: Option<&Arc<ClientConfig>>) -> Result<Box<dy
     if stream.read_u8().await? != b'S' {
         return Err(Fault::Tls("the server does not offer TLS".into()));
     }
-    let name = host
-        .to_owned()
-        .try_into()
-        .map_err(|_| Fault::Tls("the host is not a valid server name".into()))?;
+    let invalid = |_| Fault::Tls("the host is not a valid server name".into());
+    let name = host.to_owned().try_into().map_err(invalid)?;
     let secured = tokio_rustls::TlsConnector::from(tls.clone())
         .connect(name, stream)
         .await;

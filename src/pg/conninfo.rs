@@ -47,10 +47,7 @@ impl ConnInfo {
         let url = text
             .strip_prefix("postgres://")
             .or_else(|| text.strip_prefix("postgresql://"));
-        let mut params: BTreeMap<_, _> = url
-            .map_or_else(|| pairs(text), url_pairs)?
-            .into_iter()
-            .collect();
+        let mut params = BTreeMap::from_iter(url.map_or_else(|| pairs(text), url_pairs)?);
         params.retain(|_, value| !value.is_empty());
         if !params.keys().all(|key| {
             key.chars()
@@ -58,10 +55,8 @@ impl ConnInfo {
         }) {
             return Err(malformed("a parameter's name is not a word"));
         }
-        Ok(Self {
-            password: params.remove("password").map(Secret::new),
-            params,
-        })
+        let password = params.remove("password").map(Secret::new);
+        Ok(Self { password, params })
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
@@ -84,10 +79,8 @@ impl ConnInfo {
 
     /// Fills in what the string leaves out from the `PG*` variables.
     pub fn with_environment(mut self) -> Result<Self> {
-        if let Some(name) = ["PGSERVICE", "PGHOSTADDR"]
-            .into_iter()
-            .find(|name| env::var(name).is_some())
-        {
+        let mut unsupported = ["PGSERVICE", "PGHOSTADDR"].into_iter();
+        if let Some(name) = unsupported.find(|name| env::var(name).is_some()) {
             return Err(error!("{name} is set, which the engines do not support")
                 .hint(format!("unset {name}")));
         }
@@ -121,62 +114,40 @@ impl ConnInfo {
 
     /// The server and database, for messages and for telling servers apart.
     pub fn label(&self) -> String {
-        format!(
-            "{}:{}/{}",
-            self.host(),
-            self.port().unwrap_or_default(),
-            self.get("dbname").unwrap_or_default()
-        )
+        let (port, database) = (self.port().unwrap_or(0), self.get("dbname").unwrap_or(""));
+        format!("{}:{port}/{database}", self.host())
     }
 
     /// The server's settings, as the `options` of a start-up message.
     pub fn options(&self) -> String {
-        let settings = self
-            .params
-            .iter()
-            .filter(|(key, _)| !DRIVER.iter().any(|(known, _)| known == key));
+        let is_drivers = |key: &str| DRIVER.iter().any(|(known, _)| *known == key);
+        let settings = self.params.iter().filter(|(key, _)| !is_drivers(key));
         let settings = settings.map(|(key, value)| {
-            format!(
-                "-c {key}={}",
-                value.replace('\\', "\\\\").replace(' ', "\\ ")
-            )
+            let value = value.replace('\\', "\\\\").replace(' ', "\\ ");
+            format!("-c {key}={value}")
         });
-        self.get("options")
-            .map(String::from)
-            .into_iter()
-            .chain(settings)
-            .collect::<Vec<_>>()
-            .join(" ")
+        let given = self.get("options").map(String::from);
+        Vec::from_iter(given.into_iter().chain(settings)).join(" ")
     }
 
     /// The string as a URL with no password.
     pub fn to_url(&self) -> String {
         const KEPT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
         let encode = |text| utf8_percent_encode(text, KEPT).to_string();
-        let mut params = self
-            .params
-            .iter()
-            .map(|(key, value)| (key.as_str(), value.as_str()))
-            .collect::<BTreeMap<_, _>>();
+        let mut params = BTreeMap::from_iter(self.params.iter().map(|(k, v)| (&**k, &**v)));
         let mut url = String::from("postgres://");
         if let Some(host) = self.get("host").filter(|host| encode(host) == *host) {
             params.remove("host");
             url.extend(params.remove("user").map(|user| encode(user) + "@"));
             url.push_str(host);
-            url.extend(
-                params
-                    .remove("port")
-                    .map(|port| format!(":{}", encode(port))),
-            );
+            let port = params.remove("port");
+            url.extend(port.map(|port| format!(":{}", encode(port))));
         }
         url.push('/');
         url.extend(params.remove("dbname").map(encode));
         for (index, (key, value)) in params.into_iter().enumerate() {
-            url.push_str(&format!(
-                "{}{key}={}",
-                if index == 0 { '?' } else { '&' },
-                encode(value)
-            ));
+            url.push(if index == 0 { '?' } else { '&' });
+            url += &format!("{key}={}", encode(value));
         }
         url
     }
@@ -186,39 +157,29 @@ impl ConnInfo {
         let mut params = self.params.clone();
         params
             .retain(|key, _| ["host", "port", "dbname", "user", "sslmode"].contains(&key.as_str()));
-        Self {
-            params,
-            password: None,
-        }
+        let password = None;
+        Self { params, password }
     }
 
     /// The first line of the password file that matches.
     pub fn filed_password(&self, user: &str) -> Result<Option<Secret>> {
         use std::os::unix::fs::PermissionsExt;
-        let path = self
-            .get("passfile")
-            .map(PathBuf::from)
-            .or_else(|| env::in_home(".pgpass"));
+        let named = self.get("passfile").map(PathBuf::from);
+        let path = named.or_else(|| env::in_home(".pgpass"));
         let Some(path) = path.filter(|path| {
             path.metadata()
                 .is_ok_and(|meta| meta.permissions().mode() & 0o077 == 0)
         }) else {
             return Ok(None);
         };
-        let (host, port) = (
-            if self.is_socket() {
-                "localhost"
-            } else {
-                self.host()
-            },
-            self.port()?.to_string(),
-        );
+        let (mut host, port) = (self.host(), self.port()?.to_string());
+        if self.is_socket() {
+            host = "localhost";
+        }
         let wanted = [host, &port, self.get("dbname").unwrap_or(user), user];
         let text = fs::read_required(&path)?;
-        let mut lines = text
-            .lines()
-            .filter(|line| !line.starts_with('#'))
-            .map(password_fields);
+        let lines = text.lines().filter(|line| !line.starts_with('#'));
+        let mut lines = lines.map(password_fields);
         let found = lines.find(|fields| {
             fields.len() == 5 && fields.iter().zip(wanted).all(|(f, w)| f == "*" || f == w)
         });
@@ -275,12 +236,8 @@ fn url_pairs(url: &str) -> Result<Vec<(String, String)>> {
     let (rest, query) = url.split_once('?').unwrap_or((url, ""));
     let (authority, dbname) = rest.split_once('/').unwrap_or((rest, ""));
     // A password with a bare `/`, `?` or `#` would otherwise end up in a field that messages show.
-    if url.contains('#')
-        || dbname.contains('@')
-        || query
-            .split('&')
-            .any(|pair| pair.split('=').next().is_some_and(|key| key.contains('@')))
-    {
+    let mut keys = query.split('&').flat_map(|pair| pair.split('=').next());
+    if url.contains('#') || dbname.contains('@') || keys.any(|key| key.contains('@')) {
         return Err(malformed("it has a stray `@` or `#`"));
     }
     let (login, server) = authority.rsplit_once('@').unwrap_or(("", authority));
@@ -296,22 +253,10 @@ fn url_pairs(url: &str) -> Result<Vec<(String, String)>> {
             .map_err(|_| malformed("an escape is not UTF-8"))?;
         Ok((key.to_owned(), value.into_owned()))
     };
-    let parts = [
-        ("user", user),
-        ("password", password),
-        ("host", host),
-        ("port", port),
-        ("dbname", dbname),
-    ];
-    parts
-        .into_iter()
-        .map(decode)
-        .chain(
-            url::form_urlencoded::parse(query.as_bytes())
-                .into_owned()
-                .map(Ok),
-        )
-        .collect()
+    let keys = ["user", "password", "host", "port", "dbname"].into_iter();
+    let parts = keys.zip([user, password, host, port, dbname]);
+    let query = url::form_urlencoded::parse(query.as_bytes()).into_owned();
+    parts.map(decode).chain(query.map(Ok)).collect()
 }
 
 fn pairs(mut text: &str) -> Result<Vec<(String, String)>> {

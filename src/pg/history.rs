@@ -30,10 +30,8 @@ fn keep_sql(history: &str, source: &str, prune: bool) -> String {
          WHERE h.name = kept.name AND h.lineage = kept.lineage ORDER BY h.id DESC OFFSET {}) stale))",
         VERSIONS - 1
     );
-    format!(
-        "{kept}{} INSERT INTO {history} (name, data, lineage) SELECT * FROM kept",
-        if prune { &pruned } else { "" }
-    )
+    let pruned = if prune { &pruned } else { "" };
+    format!("{kept}{pruned} INSERT INTO {history} (name, data, lineage) SELECT * FROM kept")
 }
 
 /// Hands an object to the owner of the state table, where the role may, and takes back what default privileges gave.
@@ -65,10 +63,8 @@ impl Table {
             stem.truncate(stem.floor_char_boundary(NAME_LIMIT - SUFFIX.len() - 8));
             stem += &hex::encode(&digest[..4]);
         }
-        Table {
-            schema: self.schema.clone(),
-            name: stem + SUFFIX,
-        }
+        let (schema, name) = (self.schema.clone(), stem + SUFFIX);
+        Table { schema, name }
     }
 
     fn history_definition(&self) -> String {
@@ -87,23 +83,18 @@ impl Server {
     /// The statement that keeps the row named `$1`, if this role can run it. Creates the history table if it may.
     pub(super) fn keeper(&self, table: &Table, catalog: &Catalog) -> Result<Option<String>> {
         if !catalog.history {
-            return match self.define(&table.history_definition())? {
-                Ok(()) => self.keeper(
-                    table,
-                    &Catalog {
-                        history: true,
-                        ..self.catalog(table)?
-                    },
-                ),
-                Err(fault) if fault.is(&[SqlState::INSUFFICIENT_PRIVILEGE]) => Ok(None),
-                Err(fault) => Err(self.explain_on(table, fault)),
-            };
+            match self.define(&table.history_definition())? {
+                Ok(()) => {}
+                Err(fault) if fault.is(&[SqlState::INSUFFICIENT_PRIVILEGE]) => return Ok(None),
+                Err(fault) => return Err(self.explain_on(table, fault)),
+            }
+            let mut catalog = self.catalog(table)?;
+            catalog.history = true;
+            return self.keeper(table, &catalog);
         }
         // The setting tells the trigger that this row is kept already.
-        let source = format!(
-            "{} WHERE name = $1 AND set_config('tgstate.kept', 'on', true) = 'on'",
-            table.sql()
-        );
+        let source =
+            table.sql() + " WHERE name = $1 AND set_config('tgstate.kept', 'on', true) = 'on'";
         Ok(catalog
             .may_keep
             .then(|| keep_sql(&table.history().sql(), &source, catalog.may_prune)))
@@ -122,11 +113,8 @@ impl Server {
             keep_sql(&history, &states, true),
             keep_sql(&history, "(SELECT OLD.name, OLD.data) displaced", true),
         );
-        let definition = if catalog.history {
-            String::new()
-        } else {
-            table.history_definition()
-        };
+        let definition = (!catalog.history).then(|| table.history_definition());
+        let definition = definition.unwrap_or_default();
         let sql = format!(
             "{definition}; {}; \
              CREATE FUNCTION {history}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER \
@@ -156,32 +144,21 @@ impl Server {
             history.sql()
         );
         let rows = self.select(&history, &sql, &[name])?;
-        if rows
-            .first()
-            .and_then(|row| row.get::<_, Option<&str>>(3))
-            .is_some_and(|text| text.starts_with("tgstate") && text != FORMAT)
-        {
-            return Err(
-                error!("{history} has a newer format than this tgstate reads")
-                    .hint("upgrade tgstate"),
-            );
+        let comment = rows.first().and_then(|row| row.get::<_, Option<&str>>(3));
+        if comment.is_some_and(|text| text.starts_with("tgstate") && text != FORMAT) {
+            return Err(crate::error::Error::newer_format(history));
         }
-        Ok(rows
-            .iter()
-            .map(|row| Displaced {
-                id: row.get(0),
-                time: row.get(1),
-                by: row.get(2),
-            })
-            .collect())
+        let displaced = |row: &tokio_postgres::Row| {
+            let (id, time, by) = (row.get(0), row.get(1), row.get(2));
+            Displaced { id, time, by }
+        };
+        Ok(rows.iter().map(displaced).collect())
     }
 
     pub fn read_displaced(&self, table: &Table, id: i64) -> Result<String> {
         let history = table.history();
-        let sql = format!(
-            "SELECT coalesce(data, '') FROM {} WHERE id = $1::bigint",
-            history.sql()
-        );
+        let name = history.sql();
+        let sql = format!("SELECT coalesce(data, '') FROM {name} WHERE id = $1::bigint");
         let row = self.select(&history, &sql, &[&id.to_string()])?.pop();
         row.map(|row| row.get(0))
             .ok_or_else(|| error!("{history} no longer has version {id}"))
@@ -189,8 +166,6 @@ impl Server {
 }
 
 fn drop_trigger(table: &Table) -> String {
-    format!(
-        "DROP FUNCTION IF EXISTS {}() CASCADE",
-        table.history().sql()
-    )
+    let name = table.history().sql();
+    format!("DROP FUNCTION IF EXISTS {name}() CASCADE")
 }

@@ -65,24 +65,15 @@ impl Server {
         if held.is_empty() {
             return Ok(Vec::new());
         }
-        let id = self.select(
-            table,
-            &format!("SELECT id::bigint FROM {} WHERE name = $1", table.sql()),
-            &[name],
-        )?;
-        table
-            .blockers(id.first().map(|row| row.get(0)), &held)
-            .into_iter()
-            .map(|blocker| self.holder(blocker))
-            .collect()
+        let sql = format!("SELECT id::bigint FROM {} WHERE name = $1", table.sql());
+        let id = self.select(table, &sql, &[name])?;
+        let blockers = table.blockers(id.first().map(|row| row.get(0)), &held);
+        blockers.into_iter().map(|one| self.holder(one)).collect()
     }
 
     pub(super) fn holder(&self, (key, pid): (i64, i32)) -> Result<Holder> {
-        Ok(Holder {
-            key,
-            pid,
-            who: self.describe(pid)?,
-        })
+        let who = self.describe(pid)?;
+        Ok(Holder { key, pid, who })
     }
 
     fn describe(&self, pid: i32) -> Result<String> {
@@ -90,33 +81,25 @@ impl Server {
         let sql = "SELECT concat_ws(', ', 'user ' || usename, nullif(application_name, ''), 'from ' || host(client_addr), \
             'since ' || to_char(backend_start AT TIME ZONE 'UTC', 'YYYY-MM-DD\"T\"HH24:MI:SS\"Z\"')) \
             FROM pg_stat_activity WHERE pid = $1::int";
-        let details = self
-            .query(sql, &[&pid.to_string()])?
-            .pop()
-            .map(|row| format!(" ({})", row.get::<_, &str>(0)));
+        let row = self.query(sql, &[&pid.to_string()])?.pop();
+        let details = row.map(|row| format!(" ({})", row.get::<_, &str>(0)));
         Ok(format!("pid {pid}{}", details.unwrap_or_default()))
     }
 
     /// Words the failure of a statement on a table, naming the holder if it waited for one in vain.
     pub(super) fn explain_on(&self, table: &Table, fault: Fault) -> Error {
-        if !fault.is(&[
-            SqlState::LOCK_NOT_AVAILABLE,
-            SqlState::T_R_DEADLOCK_DETECTED,
-        ]) {
+        let deadlock = SqlState::T_R_DEADLOCK_DETECTED;
+        if !fault.is(&[SqlState::LOCK_NOT_AVAILABLE, deadlock]) {
             return self.explain(fault);
         }
         let sql = "SELECT pid FROM pg_locks WHERE relation = to_regclass($1) AND granted AND pid <> pg_backend_pid()";
-        let pid = self
-            .query(sql, &[&table.sql()])
-            .ok()
-            .and_then(|rows| rows.first()?.get::<_, Option<i32>>(0));
+        let rows = self.query(sql, &[&table.sql()]).unwrap_or_default();
+        let pid = rows.first().and_then(|row| row.get::<_, Option<i32>>(0));
         let holder = pid
             .and_then(|pid| self.describe(pid).ok())
             .unwrap_or_else(|| "another session".into());
-        Error::locked(
-            format_args!("the table {table}"),
-            format_args!("{holder}, in an open transaction"),
-        )
+        let holder = holder + ", in an open transaction";
+        Error::locked(format_args!("the table {table}"), holder)
     }
 
     /// Ends a holder's session, which is the only way to free its lock, unless it has let go meanwhile.

@@ -53,16 +53,12 @@ fn literal(text: &str) -> String {
 
 impl Server {
     pub fn new(info: ConnInfo, login: Option<Login>) -> Result<Self> {
-        let role = info
-            .get("role")
-            .map(|role| format!("; SET LOCAL ROLE {}", quote(role)))
-            .unwrap_or_default();
+        let set_role = |role| format!("; SET LOCAL ROLE {}", quote(role));
+        let role = info.get("role").map(set_role).unwrap_or_default();
         let begin =
             format!("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'{role}");
-        let tls = info
-            .tls()?
-            .map(|tls| tls.config().map(Arc::new))
-            .transpose()?;
+        let tls = info.tls()?.map(|tls| tls.config()).transpose()?;
+        let tls = tls.map(Arc::new);
         let (idle, open, unreachable, has_lz4) = Default::default();
         Ok(Self {
             info,
@@ -81,15 +77,12 @@ impl Server {
         if let Some(login) = &self.login {
             return login(rejected).map(|(user, password)| (user, Some(password)));
         }
-        let user = self
-            .info
-            .get("user")
-            .map_or_else(env::username, String::from);
-        let password = self
-            .info
-            .password
-            .clone()
-            .map_or_else(|| self.info.filed_password(&user), |known| Ok(Some(known)))?;
+        let named = self.info.get("user");
+        let user = named.map_or_else(env::username, String::from);
+        let password = match self.info.password.clone() {
+            None => self.info.filed_password(&user)?,
+            known => known,
+        };
         Ok((user, password))
     }
 
@@ -158,19 +151,16 @@ impl Server {
         }
         let facts = "SELECT pg_is_in_recovery(), current_setting('server_encoding'), \
             current_setting('default_toast_compression', true) IS NOT NULL";
-        let (connection, row) = match opened
-            .and_then(|connection| Ok((connection.batch([Step::Query(facts, &[])])?, connection)))
-        {
+        let ask = |new: Connection| Ok((new.batch([Step::Query(facts, &[])])?, new));
+        let (connection, row) = match opened.and_then(ask) {
             Ok(([mut rows], connection)) if !rows.is_empty() => (connection, rows.remove(0)),
             Ok(_) => return Ok(Err(Fault::Silent)),
             Err(fault) => return Ok(Err(fault)),
         };
         let label = self.info.label();
         if row.get(0) {
-            return Err(
-                error!("PostgreSQL at {label} is a replica, whose locks exclude nobody")
-                    .hint("connect to the primary"),
-            );
+            let error = error!("PostgreSQL at {label} is a replica, whose locks exclude nobody");
+            return Err(error.hint("connect to the primary"));
         }
         if let encoding = row.get::<_, &str>(1)
             && encoding != "UTF8"
@@ -219,14 +209,14 @@ impl Server {
         }
     }
 
-    /// Runs one statement in a transaction of its own.
+    /// A transaction of one step.
+    fn alone<'a>(&'a self, step: Step<'a>) -> [Step<'a>; 3] {
+        [Step::Run(&self.begin), step, Step::Run("COMMIT")]
+    }
+
     fn try_query(&self, sql: &str, params: &[&str]) -> Result<Result<Vec<Row>, Fault>> {
         self.session(|connection| {
-            let [_, rows, _] = connection.batch([
-                Step::Run(&self.begin),
-                Step::Query(sql, params),
-                Step::Run("COMMIT"),
-            ])?;
+            let [_, rows, _] = connection.batch(self.alone(Step::Query(sql, params)))?;
             Ok(rows)
         })
     }
@@ -278,11 +268,8 @@ impl Server {
     /// Connects, and tells whether a pooler stands before the server.
     pub fn is_pooled(&self) -> Result<bool> {
         let pooled = self.session(|connection| {
-            let [_, rows, _] = connection.batch([
-                Step::Run(&self.begin),
-                Step::Query("SELECT pg_backend_pid()", &[]),
-                Step::Run("COMMIT"),
-            ])?;
+            let query = Step::Query("SELECT pg_backend_pid()", &[]);
+            let [_, rows, _] = connection.batch(self.alone(query))?;
             Ok(rows.first().map(|row| row.get(0)) != connection.announced_pid())
         });
         pooled?.map_err(|fault| self.explain(fault))

@@ -54,21 +54,15 @@ impl Server {
         table: &Table,
         result: Result<Vec<Row>, Fault>,
     ) -> Result<Vec<Row>> {
-        result.or_else(|fault| {
-            if fault.is(&ABSENT) {
-                Ok(Vec::new())
-            } else {
-                Err(self.explain_on(table, fault))
-            }
-        })
+        match result {
+            Err(fault) if fault.is(&ABSENT) => Ok(Vec::new()),
+            result => result.map_err(|fault| self.explain_on(table, fault)),
+        }
     }
 
     pub fn names(&self, table: &Table) -> Result<Vec<String>> {
-        Ok(self
-            .select(table, &names_sql(table), &[])?
-            .iter()
-            .map(|row| row.get(0))
-            .collect())
+        let rows = self.select(table, &names_sql(table), &[])?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
     pub fn read(&self, table: &Table, name: &str) -> Result<Option<String>> {
@@ -78,47 +72,62 @@ impl Server {
     /// Carries a change out and reads it back. Returns `false`, with nothing changed, if the row is no longer `from`.
     pub fn swap(&self, swap: &Swap<'_>, catalog: &Catalog) -> Result<bool> {
         let Swap { table, name, .. } = *swap;
-        let keeper = if swap.keep == Keep::No {
-            None
-        } else {
-            self.keeper(table, catalog)?
+        let keeper = self.keeper_for(swap, catalog)?;
+        let digest = |text: &str| Sha256::digest(text).to_vec();
+        let change = Change {
+            swap,
+            from: swap.from.map(digest),
+            to: swap.to.map(digest),
+            keeper,
         };
-        match (&keeper, swap.keep) {
-            (None, Keep::Must) => {
-                return Err(error!(
-                    "this role cannot keep the row in {}, so it may not retire or override it",
-                    table.history()
-                )
-                .refused(Problem::Denied)
-                .hint(format!(
-                    "run this as the owner of {table}, with CREATE on its schema"
-                )));
-            }
-            (None, Keep::IfAllowed) => {
-                warning!(
-                    "this role cannot write {}, so the old row is kept in this clone only",
-                    table.history()
-                )
-            }
-            _ => {}
-        }
-        let digests =
-            [swap.from, swap.to].map(|text| text.map(|text| Sha256::digest(text).to_vec()));
-        let compression = self.compression()?;
+        let begin = self.begin_exclusively(table)?;
         let attempt = self.session(|connection| {
-            self.attempt(connection, swap, &digests, keeper.as_deref(), compression)
+            if let Some(stopped) = change.prepare(connection, &begin)? {
+                connection.batch([Step::Run("ROLLBACK")])?;
+                return Ok(stopped);
+            }
+            change.commit(connection, &self.begin)
         })?;
+        let row = format!("the row `{name}` of {table}");
         match attempt.map_err(|fault| self.explain_on(table, fault))? {
             Attempt::Done => Ok(true),
             Attempt::Changed => Ok(false),
-            Attempt::Blocked(blocker) => {
-                Err(Error::locked(format_args!("the row `{name}` of {table}"), self.holder(blocker)?))
-            }
+            Attempt::Blocked(blocker) => Err(Error::locked(row, self.holder(blocker)?)),
             Attempt::Garbled => Err(error!(
-                "the row `{name}` of {table} did not read back as written; someone else may have changed it"
+                "{row} did not read back as written; someone else may have changed it"
             )
             .hint("the source is untouched; `tgstate status` shows what is there now")),
         }
+    }
+
+    /// The statement that keeps the displaced row, if it is to be kept and this role can.
+    fn keeper_for(&self, swap: &Swap<'_>, catalog: &Catalog) -> Result<Option<String>> {
+        if swap.keep == Keep::No {
+            return Ok(None);
+        }
+        let (table, history) = (swap.table, swap.table.history());
+        let keeper = self.keeper(table, catalog)?;
+        if keeper.is_none() && swap.keep == Keep::Must {
+            let error = error!(
+                "this role cannot keep the row in {history}, so it may not retire or override it"
+            );
+            let hint = format!("run this as the owner of {table}, with CREATE on its schema");
+            return Err(error.refused(Problem::Denied).hint(hint));
+        }
+        if keeper.is_none() {
+            warning!("this role cannot write {history}, so the old row is kept in this clone only");
+        }
+        Ok(keeper)
+    }
+
+    /// The source is retired on the strength of this commit, so it must reach the disk whatever the default is.
+    fn begin_exclusively(&self, table: &Table) -> Result<String> {
+        let (begin, compression, table) = (&self.begin, self.compression()?, table.sql());
+        Ok(format!(
+            "{begin}; {compression} SET LOCAL idle_in_transaction_session_timeout = '10min'; \
+             SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; \
+             LOCK TABLE {table} IN ACCESS EXCLUSIVE MODE"
+        ))
     }
 
     /// lz4 stores a state several times faster than the default, where the server has it.
@@ -128,118 +137,93 @@ impl Server {
             let found = !self.query(sql, &[])?.is_empty();
             self.has_lz4.get_or_init(|| found);
         }
-        Ok(if self.has_lz4.get() == Some(&true) {
-            "SET LOCAL default_toast_compression = lz4;"
-        } else {
-            ""
-        })
+        match self.has_lz4.get() {
+            Some(true) => Ok("SET LOCAL default_toast_compression = lz4;"),
+            _ => Ok(""),
+        }
     }
+}
 
-    fn attempt(
-        &self,
-        connection: &Connection,
-        swap: &Swap<'_>,
-        [from, to]: &[Option<Vec<u8>>; 2],
-        keeper: Option<&str>,
-        compression: &str,
-    ) -> Result<Attempt, Fault> {
-        let (table, key) = (swap.table.sql(), [swap.name]);
-        // The source is retired on the strength of this commit, so it must reach the disk whatever the default is.
-        let begin = format!(
-            "{}; {compression} SET LOCAL idle_in_transaction_session_timeout = '10min'; \
-             SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; \
-             LOCK TABLE {table} IN ACCESS EXCLUSIVE MODE",
-            self.begin
-        );
+/// A swap, with the digests of its two texts.
+struct Change<'a> {
+    swap: &'a Swap<'a>,
+    from: Option<Vec<u8>>,
+    to: Option<Vec<u8>>,
+    keeper: Option<String>,
+}
+
+impl Change<'_> {
+    /// Does all but commit. Returns why it stopped, if it did.
+    fn prepare(&self, connection: &Connection, begin: &str) -> Result<Option<Attempt>, Fault> {
+        let (table, name) = (self.swap.table.sql(), self.swap.name);
         let inspect = format!(
             "SELECT {DIGEST}, id::bigint, pg_try_advisory_xact_lock(id::bigint) FROM {table} WHERE name = $1"
         );
-        let digest = |rows: &[Row]| rows.first().map(|row| row.get::<_, Vec<u8>>(0));
-        let unlocked = |rows: &[Row]| {
-            rows.first()
-                .filter(|row| !row.get::<_, bool>(2))
-                .map(|row| (row.get(1), 0))
-        };
-        let give_up = |attempt| connection.batch([Step::Run("ROLLBACK")]).map(|_| attempt);
-
-        let [_, held, found] = connection.batch([
-            Step::Run(&begin),
-            Step::Query(HELD, &[]),
-            Step::Query(&inspect, &key),
-        ])?;
+        let (key, held) = ([name], Step::Query(HELD, &[]));
+        let inspect = || Step::Query(&inspect, &key);
+        let [_, held, found] = connection.batch([Step::Run(begin), held, inspect()])?;
         // This is also how a second attempt finds that the first one's answer was lost after its commit.
-        if digest(&found) == *to {
-            return give_up(Attempt::Done);
+        if digest_in(&found) == self.to {
+            return Ok(Some(Attempt::Done));
         }
-        if let Some(blocker) = swap
-            .table
-            .blockers(found.first().map(|row| row.get(1)), &held)
-            .first()
-            .copied()
-            .or(unlocked(&found))
-        {
-            return give_up(Attempt::Blocked(blocker));
+        let id = found.first().map(|row| row.get(1));
+        let blocker = self.swap.table.blockers(id, &held).first().copied();
+        if let Some(blocker) = blocker.or(lock_missed(&found)) {
+            return Ok(Some(Attempt::Blocked(blocker)));
         }
-        if digest(&found) != *from {
-            return give_up(Attempt::Changed);
+        if digest_in(&found) != self.from {
+            return Ok(Some(Attempt::Changed));
         }
 
-        let (change, params) = match (swap.from, swap.to) {
-            (None, Some(data)) => (
-                format!("INSERT INTO {table} (name, data) VALUES ($1, $2)"),
-                vec![swap.name, data],
-            ),
-            (Some(_), Some(data)) => (
-                format!("UPDATE {table} SET data = $2 WHERE name = $1"),
-                vec![swap.name, data],
-            ),
-            (_, None) => (
-                format!("DELETE FROM {table} WHERE name = $1"),
-                vec![swap.name],
-            ),
+        let sql = match (&self.from, &self.to) {
+            (None, Some(_)) => format!("INSERT INTO {table} (name, data) VALUES ($1, $2)"),
+            (Some(_), Some(_)) => format!("UPDATE {table} SET data = $2 WHERE name = $1"),
+            (_, None) => format!("DELETE FROM {table} WHERE name = $1"),
         };
+        let params = Vec::from_iter([name].into_iter().chain(self.swap.to));
+        let keeper = self.keeper.as_ref();
         let keep = keeper.map_or(Step::Run(""), |sql| Step::Query(sql, &key));
-        let [_, _, written] = connection.batch([
-            keep,
-            Step::Query(&change, &params),
-            Step::Query(&inspect, &key),
-        ])?;
-        if let Some(blocker) = unlocked(&written) {
-            return give_up(Attempt::Blocked(blocker));
+        let [_, _, written] = connection.batch([keep, Step::Query(&sql, &params), inspect()])?;
+        if let Some(blocker) = lock_missed(&written) {
+            return Ok(Some(Attempt::Blocked(blocker)));
         }
-        if digest(&written) != *to {
-            return give_up(Attempt::Garbled);
-        }
+        Ok((digest_in(&written) != self.to).then_some(Attempt::Garbled))
+    }
 
+    /// Commits, and reads the row back in a new transaction.
+    fn commit(&self, connection: &Connection, begin: &str) -> Result<Attempt, Fault> {
+        let (table, key) = (self.swap.table.sql(), [self.swap.name]);
+        let read = format!("SELECT {DIGEST} FROM {table} WHERE name = $1");
+        let next = format!("COMMIT; {begin}; SET LOCAL lock_timeout = '8s'");
+        let (next, read) = (Step::Run(&next), Step::Query(&read, &key));
         crash_point();
-        let read_back = format!("SELECT {DIGEST} FROM {table} WHERE name = $1");
-        let next = format!("COMMIT; {}; SET LOCAL lock_timeout = '8s'", self.begin);
-        let [_, stored, _] = connection.batch([
-            Step::Run(&next),
-            Step::Query(&read_back, &key),
-            Step::Run("COMMIT"),
-        ])?;
+        let [_, stored, _] = connection.batch([next, read, Step::Run("COMMIT")])?;
         crash_point();
-        Ok(if digest(&stored) == *to {
-            Attempt::Done
-        } else {
-            Attempt::Garbled
-        })
+        if digest_in(&stored) != self.to {
+            return Ok(Attempt::Garbled);
+        }
+        Ok(Attempt::Done)
     }
 }
 
+fn digest_in(rows: &[Row]) -> Option<Vec<u8>> {
+    rows.first().map(|row| row.get(0))
+}
+
+/// The row's lock, if someone else has it.
+fn lock_missed(rows: &[Row]) -> Option<(i64, i32)> {
+    let row = rows.first().filter(|row| !row.get::<_, bool>(2))?;
+    Some((row.get(1), 0))
+}
+
 pub(super) fn names_sql(table: &Table) -> String {
-    format!(
-        "SELECT name::text FROM {} WHERE name IS NOT NULL ORDER BY name",
-        table.sql()
-    )
+    let table = table.sql();
+    format!("SELECT name::text FROM {table} WHERE name IS NOT NULL ORDER BY name")
 }
 
 pub(super) fn data_sql(table: &Table) -> String {
-    format!(
-        "SELECT coalesce(data, '')::text FROM {} WHERE name = $1",
-        table.sql()
-    )
+    let table = table.sql();
+    format!("SELECT coalesce(data, '')::text FROM {table} WHERE name = $1")
 }
 
 pub(super) fn only(table: &Table, rows: Vec<Row>) -> Result<Option<String>> {

@@ -34,10 +34,9 @@ impl Creation {
             Catalog { schema: false, .. } if !self.schema => ("schema", table.schema.clone()),
             _ => return Ok(()),
         };
-        Err(
-            error!("the {setting} {name} does not exist, and skip_{setting}_creation is set")
-                .hint("have an administrator create it; `tgstate doctor` prints the statements"),
-        )
+        let error =
+            error!("the {setting} {name} does not exist, and skip_{setting}_creation is set");
+        Err(error.hint("have an administrator create it; `tgstate doctor` prints the statements"))
     }
 }
 
@@ -65,10 +64,8 @@ impl Table {
             }
         }
         if self.schema.starts_with("pg_") {
-            return Err(
-                error!("PostgreSQL reserves the schema name `{}`", self.schema)
-                    .hint("choose one without the prefix pg_"),
-            );
+            let error = error!("PostgreSQL reserves the schema name `{}`", self.schema);
+            return Err(error.hint("choose one without the prefix pg_"));
         }
         Ok(())
     }
@@ -95,15 +92,8 @@ impl Server {
             WHERE n.nspname = ANY (ARRAY[$1, 'public']::name[])";
         let history = table.history();
         let mut catalog = Catalog::default();
-        for row in self.query(
-            sql,
-            &[
-                &table.schema,
-                &table.name,
-                &history.name,
-                "global_states_id_seq",
-            ],
-        )? {
+        let sequence = "global_states_id_seq";
+        for row in self.query(sql, &[&table.schema, &table.name, &history.name, sequence])? {
             let (ours, name, trigger): (bool, Option<&str>, Vec<bool>) =
                 (row.get(0), row.get(1), row.get(5));
             catalog.schema |= ours;
@@ -128,10 +118,8 @@ impl Server {
         }
         allowed.check(table, catalog)?;
         // The row's own commit comes later in the log, and makes this one durable with it.
-        let sql = format!(
-            "SET LOCAL synchronous_commit = off; {}",
-            definition(table, catalog, allowed.index.as_deref())
-        );
+        let definition = definition(table, catalog, allowed.index.as_deref());
+        let sql = format!("SET LOCAL synchronous_commit = off; {definition}");
         self.define(&sql)?.map_err(|fault| self.explain(fault))
     }
 
@@ -161,14 +149,11 @@ impl Server {
                 AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') \
                 AND 3 = (SELECT count(*) FROM pg_attribute a WHERE a.attrelid = c.oid \
                     AND (a.attname = 'id' OR a.attname IN ('name', 'data') AND a.atttypid = 'text'::regtype)) ORDER BY 1, 2";
-        Ok(self
-            .query(sql, &[])?
-            .iter()
-            .map(|row| Table {
-                schema: row.get(0),
-                name: row.get(1),
-            })
-            .collect())
+        let table = |row: &tokio_postgres::Row| {
+            let (schema, name) = (row.get(0), row.get(1));
+            Table { schema, name }
+        };
+        Ok(self.query(sql, &[])?.iter().map(table).collect())
     }
 
     /// The statements that an administrator must run before tgstate and the engines can use the table.
@@ -189,42 +174,29 @@ impl Server {
             (row.get(0), row.get(1), quote(&table.schema), table.sql());
         let lacks = |column| row.get::<_, Option<bool>>(column) == Some(false);
         let by_hand = allowed.check(table, &catalog).is_err();
+        let grant = |what: &str, object: &str| format!("GRANT {what} {object} TO {role}");
+        let create = definition(table, &catalog, Some("states_by_name"));
+        let needs_schema = !catalog.schema && !by_hand && lacks(2);
+        let needs_owner = allowed.index.is_some() && lacks(7);
+        let rows = "SELECT, INSERT, UPDATE ON";
         let needed = [
-            (by_hand, definition(table, &catalog, Some("states_by_name"))),
-            (
-                !catalog.schema && !by_hand && lacks(2),
-                format!("GRANT CREATE ON DATABASE {database} TO {role}"),
-            ),
+            (by_hand, create),
+            (needs_schema, grant("CREATE ON DATABASE", database)),
             (
                 allowed.table && lacks(3),
-                format!("GRANT CREATE ON SCHEMA public TO {role}"),
+                grant("CREATE ON", "SCHEMA public"),
             ),
-            (
-                lacks(4) || by_hand,
-                format!("GRANT USAGE ON SCHEMA {schema} TO {role}"),
-            ),
+            (lacks(4) || by_hand, grant("USAGE ON SCHEMA", &schema)),
             (
                 allowed.table && lacks(5),
-                format!("GRANT CREATE ON SCHEMA {schema} TO {role}"),
+                grant("CREATE ON SCHEMA", &schema),
             ),
-            (
-                lacks(6) || by_hand,
-                format!("GRANT SELECT, INSERT, UPDATE ON {name} TO {role}"),
-            ),
-            (
-                allowed.index.is_some() && lacks(7),
-                format!("ALTER TABLE {name} OWNER TO {role}"),
-            ),
-            (
-                lacks(8) || by_hand,
-                format!("GRANT USAGE ON SEQUENCE {SEQUENCE} TO {role}"),
-            ),
+            (lacks(6) || by_hand, grant(rows, &name)),
+            (needs_owner, format!("ALTER TABLE {name} OWNER TO {role}")),
+            (lacks(8) || by_hand, grant("USAGE ON SEQUENCE", SEQUENCE)),
         ];
-        Ok(needed
-            .into_iter()
-            .filter(|(missing, _)| *missing)
-            .map(|(_, statement)| statement + ";")
-            .collect())
+        let needed = needed.into_iter().filter(|(missing, _)| *missing);
+        Ok(needed.map(|(_, statement)| statement + ";").collect())
     }
 }
 
@@ -234,20 +206,12 @@ fn definition(table: &Table, catalog: &Catalog, index: Option<&str>) -> String {
     let columns = format!(
         "id bigint NOT NULL DEFAULT nextval('{SEQUENCE}') PRIMARY KEY, name text UNIQUE, data text"
     );
+    let (schema, index) = (quote(&table.schema), index.map(quote));
     let statements = [
-        (!catalog.schema).then(|| format!("CREATE SCHEMA IF NOT EXISTS {}", quote(&table.schema))),
+        (!catalog.schema).then(|| format!("CREATE SCHEMA IF NOT EXISTS {schema}")),
         (!catalog.sequence).then(|| format!("CREATE SEQUENCE IF NOT EXISTS {SEQUENCE} AS bigint")),
         Some(format!("CREATE TABLE IF NOT EXISTS {name} ({columns})")),
-        index.map(|index| {
-            format!(
-                "CREATE UNIQUE INDEX IF NOT EXISTS {} ON {name} (name)",
-                quote(index)
-            )
-        }),
+        index.map(|index| format!("CREATE UNIQUE INDEX IF NOT EXISTS {index} ON {name} (name)")),
     ];
-    statements
-        .into_iter()
-        .flatten()
-        .collect::<Vec<_>>()
-        .join("; ")
+    Vec::from_iter(statements.into_iter().flatten()).join("; ")
 }

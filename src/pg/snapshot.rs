@@ -18,15 +18,11 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take(server: Arc<Server>) -> Result<Self> {
         let connection = server.connection()?;
-        let begin = server
-            .begin
-            .replace("READ COMMITTED", "REPEATABLE READ READ ONLY")
-            .replace("'2s'", "'8s'");
+        let begin = server.begin.replace("'2s'", "'8s'");
+        let begin = begin.replace("READ COMMITTED", "REPEATABLE READ READ ONLY");
         let begun = connection.batch([Step::Run(&format!("{begin}; SELECT 1; SAVEPOINT clean"))]);
-        let snapshot = Self {
-            server,
-            connection: Mutex::new(Some(connection)),
-        };
+        let connection = Mutex::new(Some(connection));
+        let snapshot = Self { server, connection };
         begun.map_err(|fault| snapshot.server.explain(fault))?;
         Ok(snapshot)
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::checkout::Checkout;
-use crate::error::{Against, Problem, Result, error};
+use crate::error::{Against, Error, Problem, Result, error};
 use crate::model::{Address, StateId};
 use crate::state::LineageSerial;
 use crate::threads::lock;
@@ -226,11 +226,7 @@ pub fn parse(text: &str) -> Result<Entries> {
                 .corrupt()
                 .hint("restore the file from git"));
         }
-        _ => {
-            return Err(
-                error!("{FILE} has a newer format than this tgstate reads").hint("upgrade tgstate")
-            );
-        }
+        _ => return Err(Error::newer_format(FILE)),
     };
     let mut entries = Entries::new();
     for (stack, workspaces) in stacks {

@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Error, Result, error};
 use crate::fs;
 use crate::model::Address;
 
@@ -46,9 +46,7 @@ impl Manifest {
         let mut manifest: Self = serde_json::from_str(&text)
             .context(format_args!("{path} is not a backup's manifest"))?;
         if !(1..=NEWEST_FORMAT).contains(&manifest.format) {
-            return Err(
-                error!("{path} has a newer format than this tgstate reads").hint("upgrade tgstate")
-            );
+            return Err(Error::newer_format(path));
         }
         for entry in &mut manifest.states {
             let mut parts = Path::new(&entry.file).components();

@@ -59,15 +59,11 @@ impl Cipher {
         };
         self.buffer.clear();
         self.buffer.extend_from_slice(plaintext);
-        let tag = self
-            .gcm
-            .encrypt_inout_detached(&nonce.into(), aad, self.buffer.as_mut_slice().into())
-            .context("cannot encrypt")?;
-        for (label, bytes) in [
-            (PREFIX, &self.buffer[..]),
-            (",iv:", &nonce),
-            (",tag:", &tag),
-        ] {
+        let (nonce_bytes, buffer) = (nonce.into(), self.buffer.as_mut_slice().into());
+        let tag = self.gcm.encrypt_inout_detached(&nonce_bytes, aad, buffer);
+        let tag = tag.context("cannot encrypt")?;
+        let data = &self.buffer[..];
+        for (label, bytes) in [(PREFIX, data), (",iv:", &nonce), (",tag:", &tag)] {
             out.extend_from_slice(label.as_bytes());
             let start = out.len();
             out.resize(start + bytes.len().div_ceil(3) * 4, 0);
@@ -98,26 +94,20 @@ impl Cipher {
         let (tag_text, rest) = field(rest, ",tag:", b',')?;
         let (kind, _) = field(rest, ",type:", b']')?;
         let (mut nonce, mut tag) = ([0; NONCE + 1], [0; 18]);
-        let nonce = STANDARD
-            .decode_slice(nonce_text, &mut nonce)
-            .ok()
-            .map(|length| &nonce[..length])?;
-        let tag = STANDARD
-            .decode_slice(tag_text, &mut tag)
-            .ok()
-            .and_then(|length| tag[..length].try_into().ok())?;
+        let length = STANDARD.decode_slice(nonce_text, &mut nonce).ok()?;
+        let nonce = &nonce[..length];
+        let length = STANDARD.decode_slice(tag_text, &mut tag).ok()?;
+        let tag = tag[..length].try_into().ok()?;
         self.buffer.clear();
         self.base64.decode_vec(data, &mut self.buffer).ok()?;
         let buffer = self.buffer.as_mut_slice().into();
         match nonce.try_into() {
             Ok(nonce) => self.gcm.decrypt_inout_detached(nonce, aad, buffer, tag),
             // Other writers use GCM's usual 12 bytes, which sops reads too.
-            Err(_) => Aes256Gcm::new((&*self.key).into()).decrypt_inout_detached(
-                nonce.try_into().ok()?,
-                aad,
-                buffer,
-                tag,
-            ),
+            Err(_) => {
+                let short = Aes256Gcm::new((&*self.key).into());
+                short.decrypt_inout_detached(nonce.try_into().ok()?, aad, buffer, tag)
+            }
         }
         .ok()?;
         Some((&self.buffer, kind))

@@ -59,15 +59,13 @@ impl Envelope {
         if let Some(content) = content.flatten() {
             plaintext = crate::fs::decode(content.into_bytes())?;
         }
-        Ok((
-            plaintext,
-            Decrypted {
-                envelope: self,
-                record,
-                exact,
-                key,
-            },
-        ))
+        let file = Decrypted {
+            envelope: self,
+            record,
+            exact,
+            key,
+        };
+        Ok((plaintext, file))
     }
 
     /// Decrypts and checks. Without `collect` the plaintext is only hashed, and takes no memory.
@@ -78,17 +76,14 @@ impl Envelope {
     ) -> Result<(Vec<u8>, Option<Record>)> {
         let mut cipher = Cipher::new(key);
         let record = self.metadata.record(&mut cipher)?;
-        let layout = record
-            .as_ref()
-            .map_or_else(|| Layout::indented("  "), |record| record.layout.clone());
+        let usual = Layout::indented("  ");
+        let layout = record.as_ref().map_or(&usual, |record| &record.layout);
         let mut literals = record.iter().flat_map(|record| &record.literals).peekable();
         let rule = self.metadata.rule();
-        let irregular = record
-            .as_ref()
-            .map(|record| &record.spacing)
-            .filter(|spacing| !spacing.is_empty());
+        let spacing = record.as_ref().map(|record| &record.spacing);
+        let irregular = spacing.filter(|spacing| !spacing.is_empty());
         let mut pass = Pass {
-            writer: Writer::new(&layout, if collect { self.text.len() } else { 1 << 16 }),
+            writer: Writer::new(layout, if collect { self.text.len() } else { 1 << 16 }),
             mac: Mac::new(self.metadata.mac_only_encrypted),
             html: layout.escape_html,
             cipher,
@@ -98,16 +93,12 @@ impl Envelope {
         let (mut hashed, mut leaves) = (0, 0);
         while let Some(token) = reader.next()? {
             if token.kind == Kind::Key && reader.depth() == 1 && token.inner() == "sops" {
-                let first = reader.expect()?;
-                if json::offset(&self.text, reader.rest_of(first)?) != self.span.start {
-                    return Err(error!("the file has two `sops` keys").corrupt());
-                }
+                self.skip_metadata(&mut reader)?;
                 continue;
             }
             pass.path.follow(&token, |key| rule.matches(key));
-            if !matches!(token.kind, Kind::String | Kind::Number | Kind::Bool)
-                || token.raw == "\"\""
-            {
+            let is_leaf = matches!(token.kind, Kind::String | Kind::Number | Kind::Bool);
+            if !is_leaf || token.raw == "\"\"" {
                 pass.writer.token(token.kind, token.raw);
                 continue;
             }
@@ -130,40 +121,43 @@ impl Envelope {
                 hashed = out.len();
             }
         }
-        let stored = pass
-            .cipher
-            .decrypt(&self.metadata.mac, self.metadata.mac_aad().as_bytes());
-        if stored.is_none_or(|(stored, _)| stored != pass.mac.finish().as_bytes()) {
-            return Err(error!(
-                "the MAC does not match: the file was changed after it was encrypted"
-            )
-            .corrupt());
-        }
+        self.check_mac(pass.cipher, pass.mac)?;
         let mut out = pass.writer.finish();
         if let Some(spacing) = irregular {
             out = spacing.apply(&out).unwrap_or_default();
         }
-        if record
-            .as_ref()
-            .is_some_and(|record| record.digest != digest_text(digest.chain_update(&out[hashed..])))
-        {
-            return Err(error!(
-                "the digest does not match: the file was changed after it was encrypted"
-            )
-            .corrupt());
+        let found = digest_text(digest.chain_update(&out[hashed..]));
+        if record.as_ref().is_some_and(|record| record.digest != found) {
+            return Err(tampered("digest"));
         }
         Ok((out, record))
     }
 
+    fn skip_metadata(&self, reader: &mut Reader<'_>) -> Result<()> {
+        let first = reader.expect()?;
+        if json::offset(&self.text, reader.rest_of(first)?) != self.span.start {
+            return Err(error!("the file has two `sops` keys").corrupt());
+        }
+        Ok(())
+    }
+
+    fn check_mac(&self, mut cipher: Cipher, found: Mac) -> Result<()> {
+        let aad = self.metadata.mac_aad();
+        match cipher.decrypt(&self.metadata.mac, aad.as_bytes()) {
+            Some((stored, _)) if stored == found.finish().as_bytes() => Ok(()),
+            _ => Err(tampered("MAC")),
+        }
+    }
+
     fn damaged_at(&self, token: Token<'_>) -> Error {
-        let line = memchr::memchr_iter(
-            b'\n',
-            &self.text.as_bytes()[..json::offset(&self.text, token.raw)],
-        )
-        .count()
-            + 1;
+        let before = &self.text[..json::offset(&self.text, token.raw)];
+        let line = before.matches('\n').count() + 1;
         error!("the value on line {line} does not decrypt, so the MAC cannot match: the file was changed").corrupt()
     }
+}
+
+fn tampered(what: &str) -> Error {
+    error!("the {what} does not match: the file was changed after it was encrypted").corrupt()
 }
 
 struct Pass {
@@ -179,9 +173,8 @@ impl Pass {
     #[inline]
     fn encrypted(&mut self, token: Token<'_>) -> Option<()> {
         let unescaped = token.escaped.then(|| json::unescape(token.raw));
-        let text = unescaped
-            .as_deref()
-            .or_else(|| (token.kind == Kind::String).then(|| token.inner()))?;
+        let plain = (token.kind == Kind::String).then(|| token.inner());
+        let text = unescaped.as_deref().or(plain)?;
         let (plaintext, kind) = self.cipher.decrypt(text, self.path.aad())?;
         let (out, text) = (&mut self.writer.out, || std::str::from_utf8(plaintext).ok());
         let number = match kind {
@@ -207,13 +200,12 @@ impl Pass {
 
     fn clear(&mut self, token: Token<'_>, authenticated: bool) {
         self.writer.out.extend_from_slice(token.raw.as_bytes());
+        let mac = &mut self.mac;
         match token.kind {
             _ if !authenticated => {}
-            Kind::String => self.mac.add(json::unescape(token.raw).as_bytes()),
-            Kind::Bool => self.mac.add(bool_text(token.raw == "true")),
-            _ => self
-                .mac
-                .add(json::rounded(token.raw).unwrap_or_default().as_bytes()),
+            Kind::String => mac.add(json::unescape(token.raw).as_bytes()),
+            Kind::Bool => mac.add(bool_text(token.raw == "true")),
+            _ => mac.add(json::rounded(token.raw).unwrap_or_default().as_bytes()),
         }
     }
 }

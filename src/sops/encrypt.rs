@@ -13,7 +13,7 @@ use super::cipher::Cipher;
 use super::metadata::{Metadata, RECORD_FORMAT, Record, digest_text};
 use super::path::{Mac, Path, bool_text};
 use super::{Decrypted, Envelope, Wrapped};
-use crate::error::{Context, Kind as ErrorKind, Result, error};
+use crate::error::{Context, Result, error};
 use crate::fs;
 use crate::json::{self, Kind, Layout, Reader, Spacing, Token, Writer};
 
@@ -72,10 +72,8 @@ pub fn encrypt(
     let mut regular = true;
     loop {
         metadata.tgstate = Some(record.encrypt(&mut cipher)?);
-        let tail = json::reformat(
-            &serde_json::to_string(&metadata).context("cannot encrypt")?,
-            &Layout::indented("\t"),
-        )?;
+        let tail = serde_json::to_string(&metadata).context("cannot encrypt")?;
+        let tail = json::reformat(&tail, &Layout::indented("\t"))?;
         text.truncate(body);
         text.extend([&tail.trim_end().replace('\n', "\n\t"), "\n}\n"]);
         fs::check_size(text.len() as u64, fs::STATE_LIMIT)
@@ -97,8 +95,7 @@ pub fn encrypt(
             Err(error) => {
                 return Err(error!(
                     "the encrypted result failed its check, so nothing was written: {error}"
-                )
-                .kind(ErrorKind::Failed));
+                ));
             }
         }
         text = envelope.text;
@@ -136,11 +133,8 @@ fn encrypt_values(
                 respelled.clear();
                 json::unescape_into(&mut unescaped, token.inner());
                 json::escape(&mut respelled, unescaped.as_bytes(), layout.escape_html);
-                (
-                    unescaped.as_bytes(),
-                    "str",
-                    respelled == token.raw.as_bytes(),
-                )
+                let survives = respelled == token.raw.as_bytes();
+                (unescaped.as_bytes(), "str", survives)
             }
             Kind::Bool => (bool_text(token.raw == "true"), "bool", true),
             _ if token.raw != "-0" && token.raw.parse::<i64>().is_ok() => {
@@ -149,11 +143,8 @@ fn encrypt_values(
             _ => {
                 number = json::rounded(token.raw).unwrap_or_default();
                 // To sops a float 0 and -0 are one value, which it would put under one nonce.
-                (
-                    number.as_bytes(),
-                    if number == "0" { "int" } else { "float" },
-                    number == token.raw,
-                )
+                let kind = if number == "0" { "int" } else { "float" };
+                (number.as_bytes(), kind, number == token.raw)
             }
         };
         if !survives {
@@ -197,35 +188,28 @@ struct Reusable<'a> {
 impl<'a> Reusable<'a> {
     /// Walks the old plaintext and its ciphertext in step, since they have one shape.
     fn index(previous: &'a Previous<'a>) -> Result<Self> {
-        let (mut plain, mut encrypted) = (
-            Reader::new(previous.plaintext),
-            Reader::new(&previous.decrypted.envelope.text),
-        );
+        let mut plain = Reader::new(previous.plaintext);
+        let mut encrypted = Reader::new(&previous.decrypted.envelope.text);
         let (hasher, mut path, mut leaves) = (RandomState::new(), Path::default(), Vec::new());
         while let Some(token) = plain.next()?
             && plain.depth() > 0
         {
             let mut old = encrypted.expect()?;
             if old.kind == Kind::Key && encrypted.depth() == 1 && old.inner() == "sops" {
-                old = encrypted
-                    .expect()
-                    .and_then(|first| encrypted.rest_of(first))
-                    .and_then(|_| encrypted.expect())?;
+                let first = encrypted.expect()?;
+                encrypted.rest_of(first)?;
+                old = encrypted.expect()?;
             }
             path.follow(&token, |_| false);
             // A value that the old file left in clear must not stay so.
             if is_secret(&token) && old.raw != token.raw {
-                let owner = owner(
-                    &previous.owners,
-                    json::offset(previous.plaintext, token.raw),
-                );
+                let offset = json::offset(previous.plaintext, token.raw);
+                let owner = owner(&previous.owners, offset);
                 leaves.push((key(&hasher, owner, &path, token), old.raw));
             }
         }
-        let (mut heads, mut ciphertexts) = (
-            HashMap::with_capacity(leaves.len()),
-            Vec::with_capacity(leaves.len()),
-        );
+        let mut heads = HashMap::with_capacity(leaves.len());
+        let mut ciphertexts = Vec::with_capacity(leaves.len());
         for (key, ciphertext) in leaves.into_iter().rev() {
             ciphertexts.push((ciphertext, heads.insert(key, ciphertexts.len())));
         }
@@ -260,14 +244,9 @@ fn key<'a>(
     token: Token<'a>,
 ) -> (u64, Cow<'a, str>) {
     let is_string = token.kind == Kind::String;
-    (
-        hasher.hash_one((owner, path.aad(), is_string)),
-        if is_string {
-            json::unescape(token.raw)
-        } else {
-            token.raw.into()
-        },
-    )
+    let text = is_string.then(|| json::unescape(token.raw));
+    let place = hasher.hash_one((owner, path.aad(), is_string));
+    (place, text.unwrap_or(token.raw.into()))
 }
 
 fn owner(owners: &Owners, offset: usize) -> &str {

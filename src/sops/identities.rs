@@ -42,10 +42,9 @@ pub fn default_key_file() -> Option<PathBuf> {
     } else {
         ".config"
     };
-    env::var("XDG_CONFIG_HOME")
-        .map(PathBuf::from)
-        .or_else(|| env::in_home(config))
-        .map(|dir| dir.join("sops/age/keys.txt"))
+    let named = env::var("XDG_CONFIG_HOME").map(PathBuf::from);
+    let dir = named.or_else(|| env::in_home(config))?;
+    Some(dir.join("sops/age/keys.txt"))
 }
 
 fn is_encrypted(content: &[u8]) -> bool {
@@ -56,34 +55,26 @@ fn is_encrypted(content: &[u8]) -> bool {
 impl Identities {
     pub(super) fn unwrap(&self, entries: &[AgeEntry]) -> Option<Share> {
         let at_hand = self.at_hand.get_or_init(|| self.parse_all(false));
-        entries
+        if let Some(secret) = entries
             .iter()
-            .find_map(|entry| self.unwrap_with(at_hand, entry))
-            .or_else(|| {
-                let _terminal = lock(&self.terminal);
-                entries
-                    .iter()
-                    .find_map(|entry| self.unwrap_with(&self.particular(&entry.recipient), entry))
-                    .or_else(|| {
-                        let mut native = entries
-                            .iter()
-                            .filter(|entry| !entry.recipient.starts_with("ssh-"));
-                        native.find_map(|entry| {
-                            self.unwrap_with(
-                                self.interactive.get_or_init(|| self.parse_all(true)),
-                                entry,
-                            )
-                        })
-                    })
-            })
+            .find_map(|one| self.unwrap_with(at_hand, one))
+        {
+            return Some(secret);
+        }
+        let _terminal = lock(&self.terminal);
+        let by_particular =
+            |one: &AgeEntry| self.unwrap_with(&self.particular(&one.recipient), one);
+        let asking = || self.interactive.get_or_init(|| self.parse_all(true));
+        let is_native = |one: &&AgeEntry| !one.recipient.starts_with("ssh-");
+        let mut native = entries.iter().filter(is_native);
+        let found = entries.iter().find_map(by_particular);
+        found.or_else(|| native.find_map(|one| self.unwrap_with(asking(), one)))
     }
 
     /// The public keys of the age keys at hand.
     pub fn public_keys(&self) -> Vec<String> {
-        let texts = self
-            .sources()
-            .iter()
-            .filter_map(|(_, content)| fs::decode(content.to_vec()).ok());
+        let sources = self.sources().iter();
+        let texts = sources.filter_map(|(_, content)| fs::decode(content.to_vec()).ok());
         let mut public = Vec::new();
         for text in texts {
             for file in
@@ -92,10 +83,8 @@ impl Identities {
                 let _ = file.write_recipients_file(&mut public);
             }
         }
-        String::from_utf8_lossy(&public)
-            .lines()
-            .map(String::from)
-            .collect()
+        let public = String::from_utf8_lossy(&public);
+        public.lines().map(String::from).collect()
     }
 
     /// Whether the user has set any key up, usable or not.
@@ -105,11 +94,7 @@ impl Identities {
 
     /// Why no key served.
     pub(super) fn problems(&self) -> Vec<String> {
-        let names: Vec<_> = self
-            .sources()
-            .iter()
-            .map(|(name, _)| name.as_str())
-            .collect();
+        let names = Vec::from_iter(self.sources().iter().map(|(name, _)| name.as_str()));
         let tried = if names.is_empty() {
             "no age key was found".into()
         } else {
@@ -135,11 +120,8 @@ impl Identities {
                 result => self.noting(result.context("an age key failed"))?,
             };
             let mut secret = Share::default();
-            reader
-                .take(64)
-                .read_to_end(&mut secret)
-                .ok()
-                .map(|_| secret)
+            reader.take(64).read_to_end(&mut secret).ok()?;
+            Some(secret)
         })
     }
 
@@ -147,22 +129,17 @@ impl Identities {
         self.sources.get_or_init(|| {
             let variable = env::var("SOPS_AGE_KEY")
                 .map(|text| ("SOPS_AGE_KEY".into(), Zeroizing::new(text.into())));
-            let files = env::var("SOPS_AGE_KEY_FILE")
-                .map(PathBuf::from)
-                .into_iter()
-                .chain(default_key_file().filter(|file| fs::present(file)));
-            variable
-                .into_iter()
-                .chain(files.filter_map(|file| self.noting(read(file))))
-                .collect()
+            let named = env::var("SOPS_AGE_KEY_FILE").map(PathBuf::from);
+            let usual = default_key_file().filter(|file| fs::present(file));
+            let files = named.into_iter().chain(usual);
+            let files = files.filter_map(|file| self.noting(read(file)));
+            variable.into_iter().chain(files).collect()
         })
     }
 
     fn parse_all(&self, interactive: bool) -> Keys {
-        self.sources()
-            .iter()
-            .flat_map(|source| self.parse(source, interactive))
-            .collect()
+        let keys = |source| self.parse(source, interactive);
+        self.sources().iter().flat_map(keys).collect()
     }
 
     /// The keys at hand in a source, or else its plugins and what its passphrase protects.
@@ -172,21 +149,15 @@ impl Identities {
             let locked = age::encrypted::EncryptedIdentity::new(decryptor, UiCallbacks, None);
             let locked =
                 locked.ok_or_else(|| error!("{name} is encrypted, but not with a passphrase"))?;
-            locked
-                .decrypt(Some(name))
-                .and_then(IdentityFile::into_identities)
-                .context(name)
+            let file = locked.decrypt(Some(name)).context(name)?;
+            file.into_identities().context(name)
         };
         if is_encrypted(content) {
-            return interactive
-                .then(|| self.noting(unlock()))
-                .flatten()
-                .unwrap_or_default();
+            let keys = interactive.then(|| self.noting(unlock()));
+            return keys.flatten().unwrap_or_default();
         }
-        let text = Zeroizing::new(
-            self.noting(fs::decode(content.to_vec()).map_err(|error| error.within(name)))
-                .unwrap_or_default(),
-        );
+        let text = fs::decode(content.to_vec()).map_err(|error| error.within(name));
+        let text = Zeroizing::new(self.noting(text).unwrap_or_default());
         let key = |word: &str| {
             let file = IdentityFile::from_buffer(word.as_bytes())
                 .map_err(|_| error!("{name} has a line that is not an age key"))?;
@@ -194,11 +165,9 @@ impl Identities {
                 .into_identities()
                 .context(name)
         };
-        words(&text)
-            .filter(|word| word.starts_with("AGE-PLUGIN-") == interactive)
-            .filter_map(|word| self.noting(key(word)))
-            .flatten()
-            .collect()
+        let words = words(&text).filter(|word| word.starts_with("AGE-PLUGIN-") == interactive);
+        let keys = words.filter_map(|word| self.noting(key(word)));
+        keys.flatten().collect()
     }
 
     fn particular(&self, recipient: &str) -> Arc<Keys> {
@@ -209,24 +178,16 @@ impl Identities {
                     .map(|source| [false, true].map(|kind| self.parse(&source, kind)));
                 return Arc::new(keys.into_iter().flatten().flatten().collect());
             }
-            let defaults = [".ssh/id_ed25519", ".ssh/id_rsa"]
-                .into_iter()
-                .filter_map(env::in_home)
-                .filter(|file| file.exists());
-            let files = env::var("SOPS_AGE_SSH_PRIVATE_KEY_FILE")
-                .map(PathBuf::from)
-                .into_iter()
-                .chain(defaults);
+            let defaults = [".ssh/id_ed25519", ".ssh/id_rsa"].map(env::in_home);
+            let defaults = defaults.into_iter().flatten().filter(|file| file.exists());
+            let named = env::var("SOPS_AGE_SSH_PRIVATE_KEY_FILE").map(PathBuf::from);
+            let files = named.into_iter().chain(defaults);
             let command = std::iter::once_with(|| output("SOPS_AGE_SSH_PRIVATE_KEY_CMD")).flatten();
             let mut sources = files
                 .filter_map(|file| self.noting(read(file)))
                 .chain(command);
-            Arc::new(
-                sources
-                    .find_map(|source| self.noting(ssh_key(&source, recipient))?)
-                    .into_iter()
-                    .collect(),
-            )
+            let key = sources.find_map(|source| self.noting(ssh_key(&source, recipient))?);
+            Arc::new(key.into_iter().collect())
         })
     }
 }
@@ -254,12 +215,10 @@ fn run(variable: &str, line: &str, recipient: &str) -> Result<Source> {
     let (program, args) = words
         .split_first()
         .ok_or_else(|| error!("{variable} is blank"))?;
-    let output = Command::new(program)
-        .args(args)
-        .env("SOPS_AGE_RECIPIENT", recipient)
-        .stdin(Stdio::inherit())
-        .stderr(Stdio::inherit())
-        .output();
+    let mut command = Command::new(program);
+    command.args(args).env("SOPS_AGE_RECIPIENT", recipient);
+    command.stdin(Stdio::inherit()).stderr(Stdio::inherit());
+    let output = command.output();
     let output = output.context(format_args!("cannot run {variable}"))?;
     if output.status.success() {
         Ok((variable.into(), output.stdout.into()))

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use zeroize::Zeroizing;
 
 use super::cipher::{DataKey, random};
-use super::metadata::{AgeEntry, Group, Keys, TransitEntry};
+use super::metadata::{AgeEntry, Group, Keys, Record, TransitEntry};
 use super::{Decrypted, Identities, Recipient, Recipients, shamir};
 use crate::error::{Context, Error, Kind, Result, error, some_of};
 use crate::threads::Memo;
@@ -41,11 +41,8 @@ impl Decrypted {
         // A key from a clock that runs a little ahead is new; one from far in the future would never expire.
         let age = Timestamp::now().as_second().abs_diff(record.key_created);
         let keys = self.envelope.metadata.keys.clone();
-        (age < max_age.as_secs()).then(|| Wrapped {
-            key: self.key.clone(),
-            keys,
-            created: record.key_created,
-        })
+        let (key, created) = (self.key.clone(), record.key_created);
+        (age < max_age.as_secs()).then_some(Wrapped { key, keys, created })
     }
 
     pub fn has_key(&self, key: &Wrapped) -> bool {
@@ -54,11 +51,8 @@ impl Decrypted {
 
     /// Whether the file lists exactly these recipients, and its record, which only they can write, agrees.
     pub fn is_for(&self, recipients: &Recipients) -> bool {
-        self.envelope.recipients() == *recipients
-            && self
-                .record
-                .as_ref()
-                .is_none_or(|record| record.recipients == recipients.digest())
+        let agrees = |record: &Record| record.recipients == recipients.digest();
+        self.envelope.recipients() == *recipients && self.record.as_ref().is_none_or(agrees)
     }
 
     /// Checks that this user's own keys open the file.
@@ -73,10 +67,8 @@ impl Decrypted {
 
 impl TransitEntry {
     pub(super) fn key(&self) -> TransitKey {
-        TransitKey {
-            engine: self.engine_path.clone(),
-            name: self.key_name.clone(),
-        }
+        let (engine, name) = (self.engine_path.clone(), self.key_name.clone());
+        TransitKey { engine, name }
     }
 }
 
@@ -106,11 +98,9 @@ impl Keyring {
             },
             groups => {
                 let shares = shamir::split(&*key, groups.len(), recipients.threshold)?;
-                let groups = groups
-                    .iter()
-                    .zip(shares)
-                    .map(|(group, share)| self.wrap(group, &share))
-                    .collect::<Result<_>>()?;
+                let shares = groups.iter().zip(shares);
+                let groups =
+                    Result::from_iter(shares.map(|(group, share)| self.wrap(group, &share)))?;
                 Keys {
                     key_groups: Some(groups),
                     shamir_threshold: Some(recipients.threshold),
@@ -118,11 +108,8 @@ impl Keyring {
                 }
             }
         };
-        Ok(Wrapped {
-            key,
-            keys,
-            created: Timestamp::now().as_second(),
-        })
+        let created = Timestamp::now().as_second();
+        Ok(Wrapped { key, keys, created })
     }
 
     fn wrap(&self, recipients: &[Recipient], secret: &[u8]) -> Result<Group> {
@@ -136,15 +123,13 @@ impl Keyring {
                     });
                 }
                 Recipient::Transit(key, address) => {
+                    let address = address.as_deref().map(Ok);
                     group.hc_vault.get_or_insert_default().push(TransitEntry {
                         created_at: format!("{:.0}", Timestamp::now()),
                         enc: self.vault.wrap(key, secret)?,
                         engine_path: key.engine.clone(),
                         key_name: key.name.clone(),
-                        vault_address: address
-                            .as_deref()
-                            .map_or_else(|| self.vault.stable_address(), Ok)?
-                            .into(),
+                        vault_address: address.unwrap_or(self.vault.stable_address())?.into(),
                     })
                 }
                 Recipient::Foreign(name) => return Err(error!("tgstate cannot encrypt to {name}")),
@@ -196,34 +181,25 @@ impl Keyring {
     fn no_key(&self, keys: &Keys, opened: usize, vault_failure: Option<Error>) -> Error {
         let mut reasons = self.identities.problems();
         if keys.groups().len() > 1 {
-            reasons.insert(
-                0,
-                format!(
-                    "{opened} of its key groups opened, and it takes {}",
-                    keys.threshold()
-                ),
-            );
+            let needed = keys.threshold();
+            let reason = format!("{opened} of its key groups opened, and it takes {needed}");
+            reasons.insert(0, reason);
         }
         reasons.extend(vault_failure.iter().map(Error::to_string));
         let recipients = Recipients::listed(keys).beyond(&Recipients::new(Vec::new(), 0));
-        let cure = format!(
-            "set SOPS_AGE_KEY_FILE to the key of a recipient ({})",
-            some_of(&recipients, 4)
-        );
+        let names = some_of(&recipients, 4);
+        let mut cure = format!("set SOPS_AGE_KEY_FILE to the key of a recipient ({names})");
         let unavailable = vault_failure
             .as_ref()
             .is_some_and(|failure| failure.kind == Kind::Unavailable);
-        error!("no key opens the file: {}", reasons.join("; "))
-            .kind(if unavailable {
-                Kind::Unavailable
-            } else {
-                Kind::Failed
-            })
-            .hint(
-                vault_failure
-                    .and_then(|failure| failure.hint)
-                    .map_or(cure.clone(), |hint| format!("{cure}, or for Vault: {hint}")),
-            )
+        if let Some(hint) = vault_failure.and_then(|failure| failure.hint) {
+            cure += &format!(", or for Vault: {hint}");
+        }
+        let error = error!("no key opens the file: {}", reasons.join("; ")).hint(cure);
+        if unavailable {
+            return error.kind(Kind::Unavailable);
+        }
+        error
     }
 }
 
@@ -257,12 +233,8 @@ pub(super) fn age_recipient(text: &str) -> Result<Box<dyn age::Recipient>> {
         return Err(error!("{shown} is not an age recipient")
             .hint("recipients are public keys, separated by commas"));
     };
-    let plugin = age::plugin::RecipientPluginV1::new(
-        plugin.plugin(),
-        std::slice::from_ref(&plugin),
-        &[],
-        age::cli_common::UiCallbacks,
-    );
+    let (all, callbacks) = (std::slice::from_ref(&plugin), age::cli_common::UiCallbacks);
+    let plugin = age::plugin::RecipientPluginV1::new(plugin.plugin(), all, &[], callbacks);
     Ok(Box::new(plugin.context("cannot use an age plugin")?))
 }
 

@@ -88,10 +88,8 @@ pub struct TransitEntry {
 
 impl Keys {
     pub fn groups(&self) -> &[Group] {
-        self.key_groups
-            .as_deref()
-            .filter(|groups| !groups.is_empty())
-            .unwrap_or(std::slice::from_ref(&self.flat))
+        let groups = self.key_groups.as_deref().filter(|all| !all.is_empty());
+        groups.unwrap_or(std::slice::from_ref(&self.flat))
     }
 
     /// How many groups it takes to open the file.
@@ -164,11 +162,9 @@ impl Metadata {
         let set = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
         // As in sops, a pattern that does not compile matches nothing.
         let pattern = |text: String| Regex::new(&text).map_or(Test::Nothing, Test::Pattern);
-        let (test, encrypts_matches) = match (
-            set(&self.encrypted_regex),
-            set(&self.unencrypted_regex),
-            set(&self.encrypted_suffix),
-        ) {
+        let (encrypted, clear) = (set(&self.encrypted_regex), set(&self.unencrypted_regex));
+        let clear_suffix = set(&self.unencrypted_suffix).unwrap_or_else(|| "_unencrypted".into());
+        let (test, encrypts_matches) = match (encrypted, clear, set(&self.encrypted_suffix)) {
             (Some(all), ..) if all == ".*" => (Test::Nothing, false),
             (Some(text), ..) => (pattern(text), true),
             (_, Some(text), _) => (pattern(text), false),
@@ -176,12 +172,7 @@ impl Metadata {
             // JSON has no comments for these to match.
             _ if set(&self.encrypted_comment_regex).is_some() => (Test::Nothing, true),
             _ if set(&self.unencrypted_comment_regex).is_some() => (Test::Nothing, false),
-            _ => (
-                Test::Suffix(
-                    set(&self.unencrypted_suffix).unwrap_or_else(|| "_unencrypted".into()),
-                ),
-                false,
-            ),
+            _ => (Test::Suffix(clear_suffix), false),
         };
         Rule {
             test,
@@ -193,14 +184,8 @@ impl Metadata {
     pub fn mac_aad(&self) -> String {
         let (time, rest) = self.lastmodified.split_at_checked(19).unwrap_or_default();
         let zone = rest.trim_start_matches(|c: char| c == '.' || c.is_ascii_digit());
-        format!(
-            "{time}{}",
-            if matches!(zone, "+00:00" | "-00:00") {
-                "Z"
-            } else {
-                zone
-            }
-        )
+        let is_utc = matches!(zone, "+00:00" | "-00:00");
+        format!("{time}{}", if is_utc { "Z" } else { zone })
     }
 
     pub fn record(&self, cipher: &mut Cipher) -> Result<Option<Record>> {
@@ -213,10 +198,7 @@ impl Metadata {
             .ok_or_else(damaged)?;
         let record: Value = serde_json::from_slice(plaintext).map_err(|_| damaged())?;
         if record["format"] != RECORD_FORMAT {
-            return Err(
-                error!("the file has a newer format than this tgstate reads")
-                    .hint("upgrade tgstate"),
-            );
+            return Err(crate::error::Error::newer_format("the file"));
         }
         serde_json::from_value(record)
             .map(Some)
@@ -228,12 +210,8 @@ impl Metadata {
 fn last_member(text: &str) -> Option<&str> {
     let at = memchr::memmem::rfind(text.as_bytes(), b"\"sops\"")
         .filter(|at| !text[..*at].ends_with('\\'))?;
-    let value = text[at + 6..]
-        .trim_start()
-        .strip_prefix(':')?
-        .trim_end()
-        .strip_suffix('}')?
-        .trim();
+    let rest = text[at + 6..].trim_start().strip_prefix(':')?;
+    let value = rest.trim_end().strip_suffix('}')?.trim();
     json::members(value)
         .is_ok_and(|members| !members.is_empty())
         .then_some(value)
@@ -267,10 +245,8 @@ pub struct Record {
 
 impl Record {
     pub(super) fn encrypt(&self, cipher: &mut Cipher) -> Result<String> {
-        cipher.encrypt_text(
-            &serde_json::to_string(self).context("cannot write the record")?,
-            RECORD_AAD,
-        )
+        let text = serde_json::to_string(self).context("cannot write the record")?;
+        cipher.encrypt_text(&text, RECORD_AAD)
     }
 }
 

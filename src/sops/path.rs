@@ -52,14 +52,9 @@ pub struct Mac {
 
 impl Mac {
     pub fn new(only_encrypted: bool) -> Self {
-        Self {
-            hash: Sha512::new(),
-            pending: if only_encrypted {
-                Sha256::digest("sops").to_vec()
-            } else {
-                Vec::new()
-            },
-        }
+        let prefix = only_encrypted.then(|| Sha256::digest("sops").to_vec());
+        let (hash, pending) = (Sha512::new(), prefix.unwrap_or_default());
+        Self { hash, pending }
     }
 
     #[inline(always)]
@@ -72,12 +67,7 @@ impl Mac {
     }
 
     pub fn finish(self) -> String {
-        self.hash
-            .chain_update(self.pending)
-            .finalize()
-            .iter()
-            .map(|byte| format!("{byte:02X}"))
-            .collect()
+        hex::encode_upper(self.hash.chain_update(self.pending).finalize())
     }
 }
 

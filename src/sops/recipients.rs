@@ -20,11 +20,7 @@ impl Recipient {
     /// What tells recipients apart: neither an SSH key's comment nor Vault's address does.
     fn name(&self) -> String {
         match self {
-            Self::Age(text) => text
-                .split_whitespace()
-                .take(2)
-                .collect::<Vec<_>>()
-                .join(" "),
+            Self::Age(text) => Vec::from_iter(text.split_whitespace().take(2)).join(" "),
             Self::Transit(key, _) => key.to_string(),
             Self::Foreign(name) => name.clone(),
         }
@@ -58,16 +54,10 @@ impl Recipients {
 
     pub(super) fn listed(keys: &Keys) -> Self {
         let group = |group: &Group| {
-            let age = group
-                .age
-                .iter()
-                .flatten()
-                .map(|entry| Recipient::Age(entry.recipient.clone()));
-            let transit = group
-                .hc_vault
-                .iter()
-                .flatten()
-                .map(|entry| Recipient::Transit(entry.key(), None));
+            let age = group.age.iter().flatten();
+            let age = age.map(|entry| Recipient::Age(entry.recipient.clone()));
+            let transit = group.hc_vault.iter().flatten();
+            let transit = transit.map(|entry| Recipient::Transit(entry.key(), None));
             age.chain(transit)
                 .chain(group.foreign().map(Recipient::Foreign))
                 .collect()
@@ -97,10 +87,8 @@ impl Recipients {
                 name.clone()
             }
         };
-        self.names()
-            .difference(&other.names())
-            .map(shorten)
-            .collect()
+        let (ours, theirs) = (self.names(), other.names());
+        ours.difference(&theirs).map(shorten).collect()
     }
 
     pub fn transit_keys(&self) -> impl Iterator<Item = &TransitKey> {
@@ -129,22 +117,15 @@ impl Recipients {
         local.groups.iter_mut().for_each(|group| {
             group.retain(|recipient| !matches!(recipient, Recipient::Transit(..)))
         });
-        local
-            .groups
-            .iter()
-            .all(|group| !group.is_empty())
-            .then_some(local)
+        (!local.groups.iter().any(Vec::is_empty)).then_some(local)
     }
 
     fn canonical(&self) -> String {
         let group = |group: &Vec<Recipient>| {
             Vec::from_iter(group.iter().map(Recipient::name).collect::<BTreeSet<_>>()).join(",")
         };
-        format!(
-            "{};{}",
-            self.threshold,
-            self.groups.iter().map(group).collect::<Vec<_>>().join(";")
-        )
+        let groups = Vec::from_iter(self.groups.iter().map(group)).join(";");
+        format!("{};{groups}", self.threshold)
     }
 
     pub(super) fn digest(&self) -> String {

@@ -57,37 +57,25 @@ impl Rules {
     pub fn load(path: &Path) -> Result<Self> {
         let rules = yaml::parse::<Option<Self>>(&fs::read_required(path)?)
             .map_err(|error| error.within(path.display()))?;
-        Ok(Self {
-            path: path.to_owned(),
-            ..rules.unwrap_or_default()
-        })
+        let (path, rules) = (path.to_owned(), rules.unwrap_or_default());
+        Ok(Self { path, ..rules })
     }
 
     /// The recipients of the first rule that matches any of a file's names.
     pub fn recipients(&self, files: &[&Path]) -> Result<Recipients> {
-        let names: Vec<_> = files
-            .iter()
-            .map(|file| {
-                file.strip_prefix(fs::parent(&self.path))
-                    .unwrap_or(file)
-                    .to_string_lossy()
-            })
-            .collect();
+        let dir = fs::parent(&self.path);
+        let relative = files.iter().map(|f| f.strip_prefix(dir).unwrap_or(f));
+        let names: Vec<_> = relative.map(Path::to_string_lossy).collect();
         for rule in self.creation_rules.iter().flatten() {
             let compile = || {
                 Regex::new(rule.path_regex.as_deref().unwrap_or_default())
                     .context(format_args!("{FILE}: path_regex"))
             };
-            let pattern = rule
-                .pattern
-                .get_or_init(compile)
-                .as_ref()
-                .map_err(Clone::clone)?;
+            let pattern = rule.pattern.get_or_init(compile);
+            let pattern = pattern.as_ref().map_err(Clone::clone)?;
             if names.iter().any(|name| pattern.is_match(name)) {
-                return rule
-                    .recipients
-                    .get_or_init(|| rule.read().map_err(|error| error.within(FILE)))
-                    .clone();
+                let read = || rule.read().map_err(|error| error.within(FILE));
+                return rule.recipients.get_or_init(read).clone();
             }
         }
         Err(error!("no rule in {FILE} matches {}", names.join(" or "))
@@ -97,21 +85,17 @@ impl Rules {
 
 impl Rule {
     fn read(&self) -> Result<Recipients> {
-        let groups = self
-            .key_groups
-            .as_deref()
-            .filter(|groups| !groups.is_empty())
-            .unwrap_or(std::slice::from_ref(&self.flat));
+        let groups = self.key_groups.as_deref().filter(|all| !all.is_empty());
+        let groups = groups.unwrap_or(std::slice::from_ref(&self.flat));
         let groups = groups.iter().map(Group::read).collect::<Result<Vec<_>>>()?;
         if groups.iter().any(Vec::is_empty) {
             return Err(error!(
                 "the matching rule, or one of its key groups, names no age recipient and no Transit key"
             ));
         }
-        let threshold = self
-            .shamir_threshold
-            .filter(|count| *count > 0 && groups.len() > 1)
-            .unwrap_or(groups.len());
+        let is_usable = |count: &usize| *count > 0 && groups.len() > 1;
+        let given = self.shamir_threshold.filter(is_usable);
+        let threshold = given.unwrap_or(groups.len());
         if groups.len() > 1 && !(2..=groups.len()).contains(&threshold) || groups.len() > 255 {
             return Err(error!(
                 "shamir_threshold must be from 2 to the number of key groups"
@@ -129,16 +113,9 @@ impl Group {
             Some(Value::Null) | None => &[],
             Some(single) => std::slice::from_ref(single),
         };
-        let text = items
-            .iter()
-            .map(|item| item.as_str().map_or_else(|| item.to_string(), String::from))
-            .collect::<Vec<_>>()
-            .join(",");
-        text.split(',')
-            .map(str::trim)
-            .filter(|item| !item.is_empty())
-            .map(String::from)
-            .collect()
+        let text = Vec::from_iter(items.iter().map(crate::json::text_of)).join(",");
+        let items = text.split(',').map(str::trim).map(String::from);
+        items.filter(|item| !item.is_empty()).collect()
     }
 
     fn read(&self) -> Result<Vec<Recipient>> {
@@ -146,13 +123,8 @@ impl Group {
             return Err(error!("the matching rule has a {kind} key, which tgstate cannot encrypt to")
                 .hint("give state files a rule of their own, with age recipients and Vault Transit keys only"));
         }
-        let mut recipients = self
-            .merge
-            .iter()
-            .flatten()
-            .map(Self::read)
-            .collect::<Result<Vec<_>>>()?
-            .concat();
+        let merged: Result<Vec<_>> = self.merge.iter().flatten().map(Self::read).collect();
+        let mut recipients = merged?.concat();
         for text in self.list("age") {
             // An SSH key's comment would swallow a recipient that follows it without a comma.
             if text.contains('\n') || text.contains(" age1") || text.contains(" ssh-") {
@@ -165,10 +137,8 @@ impl Group {
             let (address, path) = uri
                 .split_once("/v1/")
                 .ok_or_else(|| error!("`{uri}` is not ADDRESS/v1/ENGINE/keys/NAME"))?;
-            recipients.push(Recipient::Transit(
-                TransitKey::parse(path)?,
-                Some(address.into()),
-            ));
+            let key = TransitKey::parse(path)?;
+            recipients.push(Recipient::Transit(key, Some(address.into())));
         }
         Ok(recipients)
     }

@@ -34,23 +34,17 @@ pub fn split(secret: &[u8], shares: usize, threshold: usize) -> Result<Vec<Share
 }
 
 pub fn combine(shares: &[Share]) -> Share {
-    let points: Vec<_> = shares
-        .iter()
-        .filter_map(|share| share.split_last())
-        .collect();
-    let mut secret = Zeroizing::new(vec![
-        0;
-        points.first().map_or(0, |(_, values)| values.len())
-    ]);
+    let points = Vec::from_iter(shares.iter().filter_map(|share| share.split_last()));
+    let length = points.first().map_or(0, |(_, values)| values.len());
+    let mut secret = Zeroizing::new(vec![0; length]);
     for (x, values) in &points {
         let others = points.iter().filter(|(other, _)| other != x);
         let weight = others.fold(1, |weight, (other, _)| {
             multiply(weight, multiply(**other, invert(*other ^ *x)))
         });
-        secret
-            .iter_mut()
-            .zip(*values)
-            .for_each(|(byte, value)| *byte ^= multiply(*value, weight));
+        for (byte, value) in secret.iter_mut().zip(*values) {
+            *byte ^= multiply(*value, weight);
+        }
     }
     secret
 }

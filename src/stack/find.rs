@@ -41,18 +41,13 @@ impl Folder {
     fn of(dir: &Path, entries: &[PathBuf]) -> Self {
         let is_state =
             |name: &str| name == WORKSPACE_DIR || name.trim_end_matches(".enc") == STATE_FILE;
+        let named =
+            |wanted: fn(&str) -> bool| entries.iter().filter(move |entry| wanted(fs::name(entry)));
         Self {
             dir: dir.to_owned(),
-            config: entries
-                .iter()
-                .find(|entry| CONFIG_NAMES.contains(&fs::name(entry)))
-                .cloned(),
-            module_files: entries
-                .iter()
-                .filter(|entry| hcl::is_module_file(fs::name(entry)))
-                .cloned()
-                .collect(),
-            has_state: entries.iter().any(|entry| is_state(fs::name(entry))),
+            config: named(|name| CONFIG_NAMES.contains(&name)).next().cloned(),
+            module_files: named(hcl::is_module_file).cloned().collect(),
+            has_state: named(is_state).next().is_some(),
         }
     }
 
@@ -67,12 +62,8 @@ pub(super) fn globs<S: AsRef<str>>(patterns: &[S]) -> Result<GlobSet> {
             .literal_separator(true)
             .build()
     };
-    patterns
-        .iter()
-        .map(glob)
-        .collect::<Result<Vec<_>, _>>()
-        .and_then(GlobSet::new)
-        .context("invalid pattern")
+    let globs: Result<Vec<_>, _> = patterns.iter().map(glob).collect();
+    globs.and_then(GlobSet::new).context("invalid pattern")
 }
 
 impl Finder {
@@ -129,11 +120,8 @@ impl Finder {
             .push(entry.path());
         }
         entries.extend(below.iter().cloned());
-        if dir != self.root
-            && entries
-                .iter()
-                .any(|entry| BOUNDARIES.contains(&fs::name(entry)))
-        {
+        let is_boundary = |entry: &PathBuf| BOUNDARIES.contains(&fs::name(entry));
+        if dir != self.root && entries.iter().any(is_boundary) {
             return Ok(());
         }
         entries.sort();
@@ -152,10 +140,8 @@ impl Finder {
 
     /// Every folder that holds HCL, sorted.
     pub(super) fn candidates(&self) -> Result<&[Folder]> {
-        self.candidates
-            .get_or_init(|| self.find(|_| true))
-            .as_deref()
-            .map_err(Clone::clone)
+        let found = self.candidates.get_or_init(|| self.find(|_| true));
+        found.as_deref().map_err(Clone::clone)
     }
 
     /// Those whose path ends with `name`. A folder with two links has no folder in it, and need not be listed.
@@ -197,10 +183,8 @@ impl Finder {
     }
 
     fn configs(&self) -> impl Iterator<Item = (&Folder, &PathBuf)> {
-        self.candidates()
-            .unwrap_or_default()
-            .iter()
-            .filter_map(|folder| Some((folder, folder.config.as_ref()?)))
+        let folders = self.candidates().unwrap_or_default().iter();
+        folders.filter_map(|folder| Some((folder, folder.config.as_ref()?)))
     }
 
     /// The files that some configuration includes.
@@ -217,15 +201,10 @@ impl Finder {
             let source = |(folder, config): (&Folder, &PathBuf)| {
                 super::locate::local_source(&folder.dir, &self.loader.render(config).ok()?).ok()?
             };
-            let files = self
-                .candidates()
-                .unwrap_or_default()
-                .iter()
-                .flat_map(|folder| &folder.module_files);
-            self.configs()
-                .filter_map(source)
-                .chain(files.flat_map(|file| self.loader.module_sources(file)))
-                .collect()
+            let folders = self.candidates().unwrap_or_default().iter();
+            let files = folders.flat_map(|folder| &folder.module_files);
+            let children = files.flat_map(|file| self.loader.module_sources(file));
+            self.configs().filter_map(source).chain(children).collect()
         })
     }
 }

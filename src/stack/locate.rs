@@ -37,10 +37,9 @@ impl Finder {
             }),
             None => {
                 let block = self.module_backend(&folder.module_files);
-                block
-                    .and_then(|block| backend(block, |path| Ok(folder.dir.join(path))))
-                    .map(|b| (b, None))
-                    .map_err(Error::from)
+                let config =
+                    block.and_then(|block| backend(block, |path| Ok(folder.dir.join(path))));
+                config.map(|config| (config, None)).map_err(Error::from)
             }
         };
         let (backend, cache) =
@@ -65,19 +64,11 @@ impl Finder {
                 if dependency.get_bool("enabled") != Ok(Some(false))
                     && (ordering_too || dependency.get_bool("skip_outputs") != Ok(Some(true)))
                 {
-                    dirs.extend(
-                        dependency
-                            .get_string("config_path")?
-                            .map(|path| fs::resolve(&stack.dir.join(path))),
-                    );
+                    let path = dependency.get_string("config_path")?;
+                    dirs.extend(path.map(|path| fs::resolve(&stack.dir.join(path))));
                 }
             }
-            if ordering_too
-                && let Some(paths) = config
-                    .get("dependencies")?
-                    .unwrap_or(&Value::Null)
-                    .get("paths")?
-            {
+            if ordering_too && let Some(paths) = config.block("dependencies")?.get("paths")? {
                 for path in paths.list()? {
                     dirs.push(fs::resolve(&stack.dir.join(path.string()?)));
                 }
@@ -103,11 +94,8 @@ impl Finder {
         ask_terragrunt: bool,
         question: impl Fn(&Value) -> Outcome<T>,
     ) -> Result<T> {
-        let problem = match self
-            .loader
-            .render(config)
-            .and_then(|config| question(&config))
-        {
+        let config_read = self.loader.render(config);
+        let problem = match config_read.and_then(|config| question(&config)) {
             Err(problem) if ask_terragrunt && problem.severity != Fatal => Error::from(problem),
             answer => return Ok(answer?),
         };
@@ -192,28 +180,22 @@ impl Finder {
     ) -> Outcome<Option<BackendBlock>> {
         for generated in config.each("generate")? {
             if generated.get_bool("disable")? != Some(true)
-                && let Some(path) = generated
-                    .get_string("path")?
-                    .filter(|path| hcl::is_module_file(path))
-                && let Some(contents) = generated.get_string("contents")?
-                && let Some(block) =
-                    hcl::backend_in(&self.loader, &folder.dir.join(&path), &contents)?
+                && let Some(path) = generated.get_string("path")?
+                && hcl::is_module_file(&path)
+                && let Some(text) = generated.get_string("contents")?
+                && let Some(block) = hcl::backend_in(&self.loader, &folder.dir.join(&path), &text)?
             {
                 let own = folder.dir.join(path);
                 let skipped =
                     generated.get_string("if_exists")?.as_deref() == Some("skip") && own.exists();
-                return if skipped {
-                    self.module_backend(&[own])
-                } else {
-                    Ok(Some(block))
-                };
+                if skipped {
+                    return self.module_backend(&[own]);
+                }
+                return Ok(Some(block));
             }
         }
         let own = self.module_backend(&folder.module_files)?;
-        let source = config
-            .get("terraform")?
-            .unwrap_or(&Value::Null)
-            .get_string("source")?;
+        let source = config.block("terraform")?.get_string("source")?;
         if own.is_some() || source.is_none() {
             return Ok(own);
         }
@@ -231,10 +213,8 @@ impl Finder {
     pub(super) fn module_backend(&self, files: &[PathBuf]) -> Outcome<Option<BackendBlock>> {
         let mut found = None;
         for file in files {
-            let overrides = fs::name(file)
-                .split('.')
-                .next()
-                .is_some_and(|stem| stem == "override" || stem.ends_with("_override"));
+            let stem = fs::name(file).split('.').next().unwrap_or_default();
+            let overrides = stem == "override" || stem.ends_with("_override");
             if found.is_none() || overrides {
                 found = hcl::backend_in(&self.loader, file, &fs::read_required(file)?)?.or(found);
             }
@@ -245,10 +225,7 @@ impl Finder {
 
 /// The folder of a `terraform` block's source, where that is a path.
 pub(super) fn local_source(dir: &Path, config: &Value) -> Outcome<Option<PathBuf>> {
-    let source = config
-        .get("terraform")?
-        .unwrap_or(&Value::Null)
-        .get_string("source")?;
+    let source = config.block("terraform")?.get_string("source")?;
     Ok(source
         .map(|source| fs::clean(&dir.join(source)))
         .filter(|module| module.is_dir()))
@@ -258,13 +235,8 @@ pub(super) fn local_source(dir: &Path, config: &Value) -> Outcome<Option<PathBuf
 fn in_cache(cache: &Path, unit: &Path, terraform: &Value, path: &Path) -> Outcome<PathBuf> {
     if path.starts_with("..") {
         let source = terraform.get_string("source")?.unwrap_or_default();
-        let address = source
-            .split('?')
-            .next()
-            .unwrap_or_default()
-            .split("://")
-            .last()
-            .unwrap_or_default();
+        let url = source.split('?').next().unwrap_or_default();
+        let address = url.split("://").last().unwrap_or_default();
         let below = address
             .split_once("//")
             .map_or("", |(_, below)| below.trim_start_matches('/'));
@@ -274,10 +246,8 @@ fn in_cache(cache: &Path, unit: &Path, terraform: &Value, path: &Path) -> Outcom
         }
     }
     let dirs = cache_dirs(cache, unit)?;
-    let dir = dirs
-        .iter()
-        .find(|dir| dir.join(path).exists())
-        .or(dirs.last());
+    let holding = dirs.iter().find(|dir| dir.join(path).exists());
+    let dir = holding.or(dirs.last());
     Ok(dir
         .map_or_else(|| cache.join("*/*"), PathBuf::clone)
         .join(path))
@@ -288,10 +258,8 @@ fn backend(
     block: Option<BackendBlock>,
     place: impl Fn(&Path) -> Outcome<PathBuf>,
 ) -> Outcome<BackendConfig> {
-    let BackendBlock { kind, config } = block.unwrap_or_else(|| BackendBlock {
-        kind: "local".into(),
-        config: Map::new(),
-    });
+    let implicit = ("local".into(), Map::new());
+    let (kind, config) = block.map_or(implicit, |block| (block.kind, block.config));
     let config = Value::Map(config);
     let text =
         |key: &str| Ok::<_, hcl::Problem>(config.get_string(key)?.filter(|text| !text.is_empty()));
@@ -333,11 +301,9 @@ fn backend(
 /// Runs `terragrunt render`. Its messages quote the configuration, secrets and all, so none is passed on.
 fn ask(dir: &Path) -> Result<Value, String> {
     let mut command = Command::new("terragrunt");
-    command
-        .args(["render", "--json", "--non-interactive", "--no-color"])
-        .current_dir(dir)
-        .env("PWD", dir)
-        .stdin(Stdio::null());
+    command.args(["render", "--json", "--non-interactive", "--no-color"]);
+    command.stdin(Stdio::null());
+    command.current_dir(dir).env("PWD", dir);
     command.env_remove("TG_WORKING_DIR").env_remove("TG_ALL");
     let output = command
         .output()

@@ -11,11 +11,10 @@ use crate::{fs, threads};
 impl Finder {
     /// The stacks that `patterns` name. With none: the stack that holds `cwd`, else every stack below it.
     pub fn select(&self, cwd: &Path, patterns: &[String]) -> Result<Vec<Arc<Stack>>> {
-        let mut folders = if patterns.is_empty() {
-            self.around(cwd)?
-        } else {
-            Vec::new()
-        };
+        let mut folders = Vec::new();
+        if patterns.is_empty() {
+            folders = self.around(cwd)?;
+        }
         for pattern in patterns {
             folders.extend(self.matching(cwd, pattern)?);
         }
@@ -48,11 +47,8 @@ impl Finder {
 
     /// The paths of all stacks, which takes no evaluation of their backends.
     fn paths(&self) -> Result<Vec<String>> {
-        Ok(self
-            .folders_below(&self.root)?
-            .iter()
-            .map(|folder| fs::relative(&self.root, &folder.dir))
-            .collect())
+        let path = |folder: &Folder| fs::relative(&self.root, &folder.dir);
+        Ok(self.folders_below(&self.root)?.iter().map(path).collect())
     }
 
     fn locate_all(&self, folders: &[Folder], ask_terragrunt: bool) -> Vec<Arc<Stack>> {
@@ -64,11 +60,7 @@ impl Finder {
     }
 
     fn stacks_where(&self, wanted: impl Fn(&Folder) -> bool) -> Result<Vec<Folder>> {
-        let folders: Vec<_> = self
-            .candidates()?
-            .iter()
-            .filter(|folder| wanted(folder))
-            .collect();
+        let folders = Vec::from_iter(self.candidates()?.iter().filter(|one| wanted(one)));
         let stacks = threads::compute(&folders, |folder| {
             self.is_stack(folder).then(|| (*folder).clone())
         });
@@ -82,11 +74,10 @@ impl Finder {
                 .split('/')
                 .any(|name| name.len() > 1 && name.starts_with('.'))
         };
-        for dir in dir
+        let inside = dir
             .ancestors()
-            .take_while(|dir| dir.starts_with(&self.root))
-            .filter(|dir| !hidden(dir))
-        {
+            .take_while(|dir| dir.starts_with(&self.root));
+        for dir in inside.filter(|dir| !hidden(dir)) {
             let folder = Folder::read(dir)?;
             if self.is_stack(&folder) {
                 return Ok(Some(folder));
@@ -105,10 +96,8 @@ impl Finder {
             return Err(self.no_match(pattern, &[])?);
         }
         let paths = [cwd, &self.root].map(|base| fs::resolve(&base.join(pattern)));
-        let dirs: Vec<&PathBuf> = paths
-            .iter()
-            .filter(|dir| dir.starts_with(&self.root) && dir.is_dir())
-            .collect();
+        let is_inside = |dir: &&PathBuf| dir.starts_with(&self.root) && dir.is_dir();
+        let dirs: Vec<_> = paths.iter().filter(is_inside).collect();
         for dir in &dirs {
             let folder = Folder::read(dir)?;
             if self.is_stack(&folder) {
@@ -127,10 +116,7 @@ impl Finder {
             found = self.stacks_where(|folder| !name.is_empty() && folder.dir.ends_with(name))?;
         }
         if found.len() > 1 {
-            let paths: Vec<_> = found
-                .iter()
-                .map(|folder| fs::relative(&self.root, &folder.dir))
-                .collect();
+            let paths = Vec::from_iter(found.iter().map(|one| fs::relative(&self.root, &one.dir)));
             return Err(error!("`{pattern}` is ambiguous: {}", some_of(&paths, 8))
                 .hint("give the stack's path"));
         }
@@ -156,17 +142,11 @@ impl Finder {
     }
 
     fn no_match(&self, pattern: &str, dirs: &[&PathBuf]) -> Result<Error> {
-        let named = self
-            .candidates()?
-            .iter()
-            .map(|folder| &folder.dir)
-            .filter(|dir| dir.ends_with(pattern));
-        if dirs
-            .iter()
-            .copied()
-            .chain(named)
-            .any(|dir| self.is_excluded(dir))
-        {
+        let all = self.candidates()?.iter().map(|folder| &folder.dir);
+        let mut named = all
+            .filter(|dir| dir.ends_with(pattern))
+            .chain(dirs.iter().copied());
+        if named.any(|dir| self.is_excluded(dir)) {
             return Ok(error!(
                 "`{pattern}` is left out by `exclude` in the settings"
             ));
@@ -176,10 +156,9 @@ impl Finder {
         paths.sort_by_cached_key(|path| distance(path).min(distance(fs::name(Path::new(path)))));
         paths.truncate(3);
         let error = error!("no stack matches `{pattern}`");
-        Ok(if paths.is_empty() {
-            error
-        } else {
-            error.hint(format!("the nearest are {}", paths.join(", ")))
-        })
+        if paths.is_empty() {
+            return Ok(error);
+        }
+        Ok(error.hint(format!("the nearest are {}", paths.join(", "))))
     }
 }

@@ -64,12 +64,8 @@ impl TryFrom<String> for Id {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        URL_SAFE_NO_PAD
-            .decode(text)
-            .ok()
-            .and_then(|bytes| bytes.try_into().ok())
-            .map(Self)
-            .ok_or("not a version id")
+        let bytes = URL_SAFE_NO_PAD.decode(text).unwrap_or_default();
+        bytes.try_into().map(Self).map_err(|_| "not a version id")
     }
 }
 

@@ -45,9 +45,7 @@ type Path = Vec<Step>;
 pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) -> Vec<Change> {
     let as_f64 = before.iter().chain(&after).any(|state| state.rounded);
     let sides = [before, after].map(|state| state.map(State::parts));
-    let [before, after] = sides
-        .each_ref()
-        .map(|parts| parts.as_ref().map(by_address).unwrap_or_default());
+    let [before, after] = sides.each_ref().map(Option::as_ref).map(Parts::by_address);
     // Providers copy a sensitive value into attributes that carry no mark.
     let texts = before.values().chain(after.values());
     let secrets = show_values.then(|| texts.flat_map(|text| secrets(text)).collect());
@@ -61,11 +59,8 @@ pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) ->
             [_, None] => Action::Removed,
         };
         let listed = show_values || action == Action::Changed;
-        let attributes = if listed {
-            attributes(pair, as_f64, secrets.as_ref())
-        } else {
-            Vec::new()
-        };
+        let attributes = listed.then(|| attributes(pair, as_f64, secrets.as_ref()));
+        let attributes = attributes.unwrap_or_default();
         Some(Change {
             address: address.to_string(),
             action,
@@ -75,24 +70,12 @@ pub fn diff(before: Option<&State>, after: Option<&State>, show_values: bool) ->
     addresses.into_iter().filter_map(change).collect()
 }
 
-fn by_address<'a>(parts: &'a Parts<'a>) -> BTreeMap<&'a str, &'a str> {
-    parts
-        .instances()
-        .chain(&parts.outputs)
-        .map(|item| (item.address.as_str(), item.text))
-        .collect()
-}
-
 fn attributes(
     pair: [Option<&str>; 2],
     as_f64: bool,
     secrets: Option<&HashSet<String>>,
 ) -> Vec<Attribute> {
-    let marks: Vec<Path> = pair
-        .into_iter()
-        .flatten()
-        .flat_map(sensitive_paths)
-        .collect();
+    let marks = Vec::from_iter(pair.into_iter().flatten().flat_map(sensitive_paths));
     let [before, after] = pair.map(|text| text.map(leaves).unwrap_or_default());
     let mut found = Vec::new();
     for path in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
@@ -109,15 +92,10 @@ fn attributes(
         let [before, after] = values.map(|value| {
             let (value, secrets) = (value?, secrets?);
             let plain = plain(value);
-            let copied = secrets.contains(&plain)
-                || secrets
-                    .iter()
-                    .any(|secret| secret.len() > 5 && plain.contains(secret));
-            Some(if hidden_from.is_some() || copied {
-                "(sensitive)".into()
-            } else {
-                value.to_string()
-            })
+            let is_inside = |secret: &String| secret.len() > 5 && plain.contains(secret);
+            let copied = secrets.contains(&plain) || secrets.iter().any(is_inside);
+            let hidden = hidden_from.is_some() || copied;
+            Some(if hidden { "(sensitive)" } else { value }.to_string())
         });
         found.push(Attribute {
             path: render(&path[..hidden_from.unwrap_or(path.len())]),
@@ -142,10 +120,7 @@ fn leaves(text: &str) -> BTreeMap<Path, &str> {
         let keyed = members(Some(text))
             .into_iter()
             .map(|(key, value)| (Step::Key(key.into()), value));
-        let indexed = items(Some(text))
-            .into_iter()
-            .enumerate()
-            .map(|(index, value)| (Step::Index(index), value));
+        let indexed = (0..).map(Step::Index).zip(items(Some(text)));
         let children: Vec<_> = keyed.chain(indexed).collect();
         if children.is_empty() {
             leaves.insert(path.clone(), text);
@@ -201,22 +176,17 @@ fn covers(mark: &[Step], path: &[Step]) -> Option<usize> {
 fn secrets(text: &str) -> Vec<String> {
     let value_marks =
         |mark: &Path| matches!(&mark[0], Step::Key(key) if key == "attributes" || key == "value");
-    let marks: Vec<_> = sensitive_paths(text)
-        .into_iter()
-        .filter(value_marks)
-        .collect();
-    let leaves = if marks.is_empty() {
-        BTreeMap::new()
-    } else {
-        leaves(text)
-    };
+    let marks = Vec::from_iter(sensitive_paths(text).into_iter().filter(value_marks));
+    if marks.is_empty() {
+        return Vec::new();
+    }
+    let leaves = leaves(text);
     let marked = leaves
         .into_iter()
         .filter(|(path, _)| marks.iter().any(|mark| covers(mark, path).is_some()));
-    marked
-        .filter(|(_, value)| value.starts_with(|c: char| c == '"' || c.is_ascii_digit()))
-        .map(|(_, value)| plain(value))
-        .collect()
+    let is_text = |value: &&str| value.starts_with(|c: char| c == '"' || c.is_ascii_digit());
+    let values = marked.map(|(_, value)| value);
+    values.filter(is_text).map(plain).collect()
 }
 
 fn render(path: &[Step]) -> String {
@@ -228,9 +198,6 @@ fn render(path: &[Step]) -> String {
         Step::Key(key) => format!(".{}", key.escape_debug()),
         Step::Index(index) => format!("[{index}]"),
     };
-    path.iter()
-        .map(step)
-        .collect::<String>()
-        .trim_start_matches('.')
-        .into()
+    let text = String::from_iter(path.iter().map(step));
+    text.trim_start_matches('.').into()
 }

@@ -25,59 +25,42 @@ pub enum Merged {
 /// Without a base nothing counts as removed, so an instance that only one side has is kept.
 pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) -> Result<Merged> {
     if ours.lineage != theirs.lineage {
-        return Err(error!(
-            "the two sides have different lineages, so they are not versions of one state"
-        )
-        .refused(Problem::Unrelated(Against::State)));
+        let error = error!("the two sides have different lineages, so they are not of one state");
+        return Err(error.refused(Problem::Unrelated(Against::State)));
     }
     let (base_parts, our_parts, their_parts) =
         (base.map(State::parts), ours.parts(), theirs.parts());
-    if ours.opaque
-        || theirs.opaque
-        || our_parts.has_key("modules")
-        || their_parts.has_key("modules")
-    {
-        return Err(error!(
-            "a state in format 3, or one that OpenTofu encrypts itself, cannot be merged"
-        )
-        .refused(Problem::Forked));
+    let is_old = our_parts.has_key("modules") || their_parts.has_key("modules");
+    if ours.opaque || theirs.opaque || is_old {
+        let what = "a state in format 3, or one that OpenTofu encrypts itself,";
+        return Err(error!("{what} cannot be merged").refused(Problem::Forked));
     }
+    let sides = [base_parts.as_ref(), Some(&our_parts), Some(&their_parts)];
+    let is_rounded = ours.rounded && !theirs.rounded;
     let mut merger = Merger {
-        items: [base_parts.as_ref(), Some(&our_parts), Some(&their_parts)].map(|parts| {
-            let items = parts
-                .into_iter()
-                .flat_map(|parts| parts.instances().chain(&parts.outputs));
-            items
-                .map(|item| (item.address.as_str(), item.text))
-                .collect()
-        }),
-        as_f64: [base, Some(ours), Some(theirs)]
-            .into_iter()
-            .flatten()
-            .any(|state| state.rounded),
-        prefer_theirs: ours.rounded && !theirs.rounded,
+        items: sides.map(Parts::by_address),
+        as_f64: ours.rounded || theirs.rounded || base.is_some_and(|base| base.rounded),
+        exact: if is_rounded { Side::Theirs } else { Side::Ours },
         takes,
         conflicts: Vec::new(),
     };
     let resources = merger.resources(base_parts.as_ref(), &our_parts, &their_parts);
     let outputs = merger.items(&our_parts.outputs, &their_parts.outputs);
-    let outputs: Members<'_> = outputs
-        .into_iter()
-        .map(|(address, text)| (address["output.".len()..].into(), text))
-        .collect();
+    let mut named = Members::new();
+    for (address, text) in outputs {
+        named.push((address["output.".len()..].into(), text));
+    }
     if !merger.conflicts.is_empty() {
         return Ok(Merged::Conflicts(merger.conflicts));
     }
     let serial = ours.serial.max(theirs.serial).saturating_add(1).to_string();
     let replaced = [
         ("serial", serial),
-        ("outputs", object(&outputs, &[])),
+        ("outputs", object(&named, &[])),
         ("resources", resources),
     ];
-    let mut merged = State::parse(json::reformat(
-        &object(&our_parts.root, &replaced),
-        &Layout::detect(ours.text()),
-    )?)?;
+    let text = object(&our_parts.root, &replaced);
+    let mut merged = State::parse(json::reformat(&text, &Layout::detect(ours.text()))?)?;
     merged.add_parent(ours);
     merged.add_parent(theirs);
     Ok(Merged::Clean(merged))
@@ -85,10 +68,10 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
 
 struct Merger<'a> {
     /// The instances and outputs of the base, ours and theirs.
-    items: [HashMap<&'a str, &'a str>; 3],
+    items: [BTreeMap<&'a str, &'a str>; 3],
     as_f64: bool,
-    /// Where the sides are equal, theirs has the exact digits.
-    prefer_theirs: bool,
+    /// The side with the exact digits, which is taken where the two are equal.
+    exact: Side,
     takes: &'a Takes,
     conflicts: Vec<String>,
 }
@@ -100,11 +83,7 @@ impl<'a> Merger<'a> {
                 .map_or(a == b, |(a, b)| json::equal(a, b, self.as_f64))
         };
         if equal(ours, theirs) {
-            return if self.prefer_theirs {
-                Side::Theirs
-            } else {
-                Side::Ours
-            };
+            return self.exact;
         }
         match self.takes.get(address) {
             Some(side) => *side,
@@ -121,23 +100,15 @@ impl<'a> Merger<'a> {
         let mut seen = HashSet::new();
         let addresses = ours.iter().chain(theirs).map(|item| item.address.as_str());
         let choose = |address| {
-            let versions = self
-                .items
-                .each_ref()
-                .map(|items| items.get(address).copied());
-            Some((
-                address,
-                if self.choose(address, versions) == Side::Ours {
-                    versions[1]
-                } else {
-                    versions[2]
-                }?,
-            ))
+            let find = |items: &BTreeMap<_, &'a str>| items.get(address).copied();
+            let versions = self.items.each_ref().map(find);
+            match self.choose(address, versions) {
+                Side::Ours => Some((address, versions[1]?)),
+                Side::Theirs => Some((address, versions[2]?)),
+            }
         };
-        addresses
-            .filter(|address| seen.insert(*address))
-            .filter_map(choose)
-            .collect()
+        let distinct = addresses.filter(|address| seen.insert(*address));
+        distinct.filter_map(choose).collect()
     }
 
     fn resources(
@@ -148,20 +119,12 @@ impl<'a> Merger<'a> {
     ) -> String {
         let sides = [base, Some(ours), Some(theirs)].map(|parts| {
             let resources = parts.into_iter().flat_map(|parts| &parts.resources);
-            resources
-                .map(|resource| (resource.address.as_str(), resource))
-                .collect::<HashMap<_, _>>()
+            HashMap::<_, _>::from_iter(resources.map(|resource| (&resource.address, resource)))
         });
         let (mut seen, mut merged) = (HashSet::new(), Vec::new());
-        for first in ours
-            .resources
-            .iter()
-            .chain(&theirs.resources)
-            .filter(|resource| seen.insert(&resource.address))
-        {
-            let versions = sides
-                .each_ref()
-                .map(|side| side.get(first.address.as_str()).copied());
+        let all = ours.resources.iter().chain(&theirs.resources);
+        for first in all.filter(|resource| seen.insert(&resource.address)) {
+            let versions = [0, 1, 2].map(|side| sides[side].get(&first.address).copied());
             let [_, our_instances, their_instances] =
                 versions.map(|version| version.map_or(&[][..], |r| &r.instances));
             let instances = self.items(our_instances, their_instances);
@@ -170,22 +133,15 @@ impl<'a> Merger<'a> {
             if let [_, Some(_), Some(theirs)] = versions {
                 let headers = versions
                     .map(|version| Some(object(&version?.members, &[("instances", "[]".into())])));
-                if self.choose(&first.address, headers.each_ref().map(Option::as_deref))
-                    == Side::Theirs
-                {
+                let headers = headers.each_ref().map(Option::as_deref);
+                if self.choose(&first.address, headers) == Side::Theirs {
                     header = theirs;
                 }
             }
             if !instances.is_empty() {
-                let instances = instances
-                    .into_iter()
-                    .map(|(_, text)| text)
-                    .collect::<Vec<_>>()
-                    .join(",");
-                merged.push(object(
-                    &header.members,
-                    &[("instances", format!("[{instances}]"))],
-                ));
+                let instances = Vec::from_iter(instances.iter().map(|(_, text)| *text)).join(",");
+                let replaced = [("instances", format!("[{instances}]"))];
+                merged.push(object(&header.members, &replaced));
             }
         }
         format!("[{}]", merged.join(","))
@@ -195,28 +151,22 @@ impl<'a> Merger<'a> {
 /// An object of `members`, in which `replaced` keys take new values or come last.
 fn object(members: &Members<'_>, replaced: &[(&str, String)]) -> String {
     let kept = members.iter().map(|(key, value)| {
-        (
-            key.as_ref(),
-            replaced
-                .iter()
-                .find(|(name, _)| name == key)
-                .map_or(*value, |(_, value)| value),
-        )
+        let new = replaced.iter().find(|(name, _)| name == key);
+        (key.as_ref(), new.map_or(*value, |(_, value)| value))
     });
     let added = replaced
         .iter()
         .filter(|(name, _)| json::get(members, name).is_none());
     let member = |(key, value): (&str, &str)| format!("{}:{value}", serde_json::Value::from(key));
-    let all: Vec<_> = kept
-        .chain(added.map(|(name, value)| (*name, value.as_str())))
-        .map(member)
-        .collect();
+    let added = added.map(|(name, value)| (*name, value.as_str()));
+    let all: Vec<_> = kept.chain(added).map(member).collect();
     format!("{{{}}}", all.join(","))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::state::diff::diff;
 
     /// One value for each of eight instances of two resources; 0 means absent.
     fn state(serial: u64, values: [u8; 8]) -> State {
@@ -247,30 +197,18 @@ mod tests {
                     takes.insert(format!("t.r{}[{}]", i / 4, i % 4), Side::Theirs);
                 }
             }
-            let run = |takes| {
-                merge(
-                    Some(&state(1, base)),
-                    &state(2, ours),
-                    &state(4, theirs),
-                    takes,
-                )
-                .unwrap()
-            };
-            let none = Takes::new();
-            let mut conflicts = if let Merged::Conflicts(conflicts) = run(&none) {
-                conflicts
-            } else {
-                Vec::new()
+            let (base, ours, theirs) = (state(1, base), state(2, ours), state(4, theirs));
+            let run = |takes: &Takes| merge(Some(&base), &ours, &theirs, takes).unwrap();
+            let mut conflicts = match run(&Takes::new()) {
+                Merged::Conflicts(conflicts) => conflicts,
+                Merged::Clean(_) => Vec::new(),
             };
             conflicts.sort();
             assert!(conflicts.iter().eq(takes.keys()));
             let Merged::Clean(merged) = run(&takes) else {
                 panic!("the choices settle every conflict")
             };
-            assert!(
-                crate::state::diff::diff(Some(&merged), Some(&state(5, expected)), false)
-                    .is_empty()
-            );
+            assert!(diff(Some(&merged), Some(&state(5, expected)), false).is_empty());
             assert_eq!(merged.serial, 5);
         }
     }

@@ -8,9 +8,11 @@ pub mod merge;
 mod parts;
 mod verdict;
 
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 pub use ancestry::{Ancestry, Id, Provenance, Relation, VersionId, relation};
+use parts::Item;
 pub use parts::Parts;
 pub use verdict::{LineageSerial, Verdict, judge, judge_backup, judge_later};
 
@@ -91,10 +93,8 @@ impl State {
     }
 
     pub fn lineage_serial(&self) -> LineageSerial {
-        LineageSerial {
-            lineage: self.lineage.clone(),
-            serial: self.serial,
-        }
+        let (lineage, serial) = (self.lineage.clone(), self.serial);
+        LineageSerial { lineage, serial }
     }
 
     pub fn parts(&self) -> Parts<'_> {
@@ -125,14 +125,11 @@ impl State {
             members.retain(|(key, _)| key != "terraform_version");
             members
         };
+        let as_f64 = self.rounded || other.rounded;
+        let is_equal = || json::equal_members(content(&self.text), content(&other.text), as_f64);
         self.serial == other.serial
             && self.lineage == other.lineage
-            && (self.text == other.text
-                || json::equal_members(
-                    content(&self.text),
-                    content(&other.text),
-                    self.rounded || other.rounded,
-                ))
+            && (self.text == other.text || is_equal())
     }
 
     pub fn add_parent(&mut self, parent: &Self) {
@@ -152,12 +149,9 @@ impl State {
 
     /// Of two states that are the same, whether this one has digits that stock sops took from the other.
     pub fn is_more_exact_than(&self, other: &Self) -> bool {
-        !self.rounded
-            && other.rounded
-            && !self.same_as(&Self {
-                rounded: false,
-                ..other.clone()
-            })
+        let mut exact = other.clone();
+        exact.rounded = false;
+        !self.rounded && other.rounded && !self.same_as(&exact)
     }
 
     /// The addresses of the resource instances that this state has and `other` lacks.
@@ -166,20 +160,11 @@ impl State {
             return Vec::new();
         }
         let (ours, theirs) = (self.parts(), other.parts());
-        let present: std::collections::HashSet<_> = theirs
-            .instances()
-            .map(|instance| instance.live_address())
-            .collect();
-        let mut missing: Vec<_> = ours
-            .instances()
-            .map(|instance| instance.live_address())
-            .collect();
+        let present: HashSet<_> = theirs.instances().map(Item::live_address).collect();
+        let mut missing: Vec<_> = ours.instances().map(Item::live_address).collect();
         missing.dedup();
-        missing
-            .into_iter()
-            .filter(|address| !present.contains(address))
-            .map(String::from)
-            .collect()
+        missing.retain(|address| !present.contains(address));
+        missing.into_iter().map(String::from).collect()
     }
 
     /// The same text under another serial.
@@ -190,13 +175,8 @@ impl State {
         };
         let (before, rest) = self.text.split_at(json::offset(&self.text, old));
         let text = format!("{before}{serial}{}", &rest[old.len()..]).into();
-        Ok(Self {
-            text,
-            serial,
-            lineage: self.lineage.clone(),
-            ancestry: self.ancestry.clone(),
-            id: Arc::default(),
-            ..*self
-        })
+        let mut renumbered = self.clone();
+        (renumbered.text, renumbered.serial, renumbered.id) = (text, serial, Arc::default());
+        Ok(renumbered)
     }
 }

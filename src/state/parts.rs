@@ -1,6 +1,7 @@
 //! A state taken apart into resource instances and outputs, each a slice of its text.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use crate::json::{self, get, get_string};
 
@@ -54,10 +55,8 @@ pub(super) fn items(text: Option<&str>) -> Vec<&str> {
 impl<'a> Parts<'a> {
     pub fn of(text: &'a str) -> Self {
         let root = members(Some(text));
-        let resources = items(get(&root, "resources"))
-            .into_iter()
-            .map(Resource::of)
-            .collect();
+        let resources = items(get(&root, "resources")).into_iter();
+        let resources = resources.map(Resource::of).collect();
         let (outputs, modules) = (get(&root, "outputs"), items(get(&root, "modules")));
         let mut parts = Self {
             text,
@@ -83,10 +82,8 @@ impl<'a> Parts<'a> {
     /// Addresses are given in today's form, so that an engine's upgrade of the format removes none.
     fn add_version_3_module(&mut self, module: &'a str) {
         let module = members(Some(module));
-        let path = items(get(&module, "path"))
-            .into_iter()
-            .skip(1)
-            .filter(|name| name.starts_with('"'));
+        let path = items(get(&module, "path")).into_iter().skip(1);
+        let path = path.filter(|name| name.starts_with('"'));
         let prefix: String = path
             .map(|name| format!("module.{}.", json::unescape(name)))
             .collect();
@@ -116,6 +113,14 @@ impl<'a> Parts<'a> {
         self.resources
             .iter()
             .flat_map(|resource| &resource.instances)
+    }
+
+    /// The instances and outputs, if there is a state.
+    pub fn by_address(parts: Option<&Self>) -> BTreeMap<&str, &str> {
+        let all = parts
+            .into_iter()
+            .flat_map(|parts| parts.instances().chain(&parts.outputs));
+        all.map(|item| (&*item.address, item.text)).collect()
     }
 
     /// A name for each real object that the state manages, which stays when the object changes or moves.
@@ -172,15 +177,11 @@ impl<'a> Resource<'a> {
             let deposed = get_string(&fields, "deposed")
                 .map(|key| format!("{DEPOSED}{key})"))
                 .unwrap_or_default();
-            Item {
-                address: format!("{address}{index}{deposed}"),
-                text,
-            }
+            let address = format!("{address}{index}{deposed}");
+            Item { address, text }
         };
-        let instances = items(get(&fields, "instances"))
-            .into_iter()
-            .map(instance)
-            .collect();
+        let instances = items(get(&fields, "instances")).into_iter();
+        let instances = instances.map(instance).collect();
         Self {
             address,
             managed: mode.is_empty(),

@@ -32,10 +32,8 @@ pub enum Login {
 impl Login {
     pub fn new(settings: &config::Login, root: &Path) -> Self {
         let mount = |default: &str| settings.mount.clone().unwrap_or_else(|| default.into());
-        let (role, file) = (
-            settings.role.clone(),
-            settings.jwt_file.as_ref().map(|file| root.join(file)),
-        );
+        let role = settings.role.clone();
+        let file = settings.jwt_file.as_ref().map(|file| root.join(file));
         match settings.method {
             Method::Approle => Self::AppRole {
                 mount: mount("approle"),
@@ -81,9 +79,8 @@ impl Vault {
             return Ok(false);
         };
         let mut token = lock(&self.token);
-        if token
-            .as_ref()
-            .is_some_and(|token| token.secret.as_ref() != denied)
+        if let Some(token) = &*token
+            && token.secret.as_ref() != denied
         {
             return Ok(true);
         }
@@ -157,11 +154,8 @@ impl Vault {
         let answer = self
             .request(path, Some(json!({})))
             .map_err(|failure| failure.explain("update", path))?;
-        Ok(Duration::from_secs(
-            answer["auth"]["lease_duration"]
-                .as_u64()
-                .unwrap_or_default(),
-        ))
+        let seconds = answer["auth"]["lease_duration"].as_u64();
+        Ok(Duration::from_secs(seconds.unwrap_or_default()))
     }
 
     /// Whether any request has needed a token.
@@ -185,23 +179,18 @@ fn stored_token() -> Result<Option<Secret>> {
     let (text, source) = if let Some(token) = env::var("VAULT_TOKEN") {
         (token.into(), "VAULT_TOKEN")
     } else if let Some(helper) = helper()? {
-        let output = Command::new(&helper)
-            .arg("get")
-            .stdin(Stdio::null())
-            .output();
+        let mut command = Command::new(&helper);
+        let output = command.arg("get").stdin(Stdio::null()).output();
         let output = output.context(format_args!("cannot run the Vault token helper {helper}"))?;
-        if !output.status.success() {
-            return Err(error!(
-                "the Vault token helper {helper} failed ({})",
-                output.status
-            ));
+        if let status = output.status
+            && !status.success()
+        {
+            return Err(error!("the Vault token helper {helper} failed ({status})"));
         }
         (fs::decode(output.stdout)?, "the token helper's answer")
     } else {
-        (
-            in_home(".vault-token")?.unwrap_or_default(),
-            "~/.vault-token",
-        )
+        let file = in_home(".vault-token")?;
+        (file.unwrap_or_default(), "~/.vault-token")
     };
     Ok(Some(header(&text, source)?)
         .filter(|token| !token.is_empty())
@@ -217,9 +206,7 @@ fn helper() -> Result<Option<String>> {
     };
     let body = hcl_edit::parser::parse_body(&fs::read_required(&path)?)
         .map_err(|_| error!("{} is not HCL", path.display()))?;
-    Ok(body
-        .get_attribute("token_helper")
-        .and_then(|helper| helper.value.as_str())
-        .filter(|h| !h.is_empty())
-        .map(String::from))
+    let helper = body.get_attribute("token_helper");
+    let helper = helper.and_then(|helper| helper.value.as_str());
+    Ok(helper.filter(|path| !path.is_empty()).map(String::from))
 }

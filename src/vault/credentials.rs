@@ -51,25 +51,17 @@ impl Vault {
                     .hint("check `postgres.vault_credentials`"),
                 failure => failure.explain("read", &path),
             })?;
-            let data = if versioned {
-                &answer["data"]["data"]
-            } else {
-                &answer["data"]
-            };
+            let outer = &answer["data"];
+            let data = if versioned { &outer["data"] } else { outer };
             let field = |name| {
                 data[name]
                     .as_str()
                     .ok_or_else(|| error!("the secret at {path} has no `{name}` field"))
             };
-            let lease = match (
-                answer["lease_id"].as_str(),
-                answer["lease_duration"].as_u64(),
-            ) {
-                (Some(id), Some(seconds)) if answer["renewable"] == true => {
-                    Some((id.into(), Duration::from_secs(seconds)))
-                }
-                _ => None,
-            };
+            let id = answer["lease_id"].as_str().map(String::from);
+            let lasts = answer["lease_duration"].as_u64().map(Duration::from_secs);
+            let renewable = answer["renewable"] == true;
+            let lease = if renewable { id.zip(lasts) } else { None };
             Ok(Credentials {
                 username: field("username")?.into(),
                 password: Secret::new(field("password")?),
@@ -88,12 +80,8 @@ impl Vault {
 
     /// The lease of the login in use, and how long it lasts.
     pub fn lease(&self) -> Option<(String, Duration)> {
-        lock(&self.credentials)
-            .as_ref()?
-            .as_ref()
-            .ok()?
-            .lease
-            .clone()
+        let credentials = lock(&self.credentials);
+        credentials.as_ref()?.as_ref().ok()?.lease.clone()
     }
 
     /// Extends a lease, and returns the time left to it.

@@ -4,7 +4,6 @@
 //! with the token.
 
 use std::path::Path;
-use std::time::Duration;
 
 use reqwest::redirect::{Attempt, Policy};
 use url::{Host, Url};
@@ -28,21 +27,15 @@ pub struct Http {
 impl Http {
     pub fn new(address: &str) -> Result<Self> {
         let socket = address.strip_prefix("unix://");
-        let url = Url::parse(if socket.is_some() {
-            "http://localhost"
-        } else {
-            address.trim().trim_end_matches('/')
-        })
-        .ok();
+        let url =
+            Url::parse(socket.map_or(address.trim().trim_end_matches('/'), |_| "http://localhost"))
+                .ok();
         let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.ok_or_else(|| {
             error!("the Vault address is not an http, https or unix URL").hint("check VAULT_ADDR")
         })?;
         let timeout = match env::var("VAULT_CLIENT_TIMEOUT") {
-            Some(text) => text
-                .parse()
-                .map(Duration::from_secs)
-                .or_else(|_| humantime::parse_duration(text)),
+            Some(text) => crate::config::parse_duration(text),
             None => Ok(net::TIMEOUT),
         };
         let mut builder = reqwest::Client::builder()
@@ -59,16 +52,14 @@ impl Http {
         if let Some(socket) = socket {
             builder = builder.unix_socket(socket);
         }
+        let namespace = env::var("VAULT_NAMESPACE").map(|name| header(name, "VAULT_NAMESPACE"));
+        let retries = env::var("VAULT_MAX_RETRIES").map_or(Ok(2), str::parse);
         Ok(Self {
             client: builder.build().context("cannot set up the Vault client")?,
             shown: socket.map_or_else(|| url.origin().ascii_serialization(), String::from),
             url,
-            namespace: env::var("VAULT_NAMESPACE")
-                .map(|name| header(name, "VAULT_NAMESPACE").map(String::from))
-                .transpose()?,
-            retries: env::var("VAULT_MAX_RETRIES")
-                .map_or(Ok(2), str::parse)
-                .context("VAULT_MAX_RETRIES")?,
+            namespace: namespace.transpose()?.map(String::from),
+            retries: retries.context("VAULT_MAX_RETRIES")?,
         })
     }
 
@@ -139,11 +130,9 @@ fn tls() -> Result<Tls> {
             .transpose()
     };
     let folder = |dir| {
-        fs::list(Path::new(dir))?
-            .iter()
-            .filter(|f| f.is_file())
-            .map(|f| Ok(fs::read_required(f)? + "\n"))
-            .collect()
+        let entries = fs::list(Path::new(dir))?;
+        let files = entries.iter().filter(|entry| entry.is_file());
+        files.map(|f| Ok(fs::read_required(f)? + "\n")).collect()
     };
     let roots = match read("VAULT_CACERT")?.or(env::var("VAULT_CACERT_BYTES").map(String::from)) {
         None => env::var("VAULT_CAPATH")

@@ -74,10 +74,8 @@ impl Holder {
 
     fn is_gone(&self) -> bool {
         let here = Self::this_process();
-        let pid = self
-            .name
-            .strip_prefix(&env::hostname())
-            .and_then(|rest| rest.strip_prefix(['-', ':'])?.parse().ok());
+        let rest = self.name.strip_prefix(&env::hostname());
+        let pid = rest.and_then(|rest| rest.strip_prefix(['-', ':'])?.parse().ok());
         let dead = |pid| {
             nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None)
                 == Err(nix::errno::Errno::ESRCH)
@@ -90,12 +88,8 @@ impl Holder {
 
 impl std::fmt::Display for Holder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "{} since {}",
-            self.name,
-            Timestamp::from_second(self.acquired).unwrap_or_default()
-        )
+        let since = Timestamp::from_second(self.acquired).unwrap_or_default();
+        write!(f, "{} since {since}", self.name)
     }
 }
 
@@ -139,21 +133,16 @@ impl Lock {
         let answer = read.map_err(|failure| failure.explain("read", &self.path))?;
         let text = |key: &str| match &answer["data"]["data"][key] {
             Value::Null => None,
-            value => Some(
-                value
-                    .as_str()
-                    .map_or_else(|| value.to_string(), String::from),
-            ),
+            value => Some(crate::json::text_of(value)),
         };
         self.version = answer["data"]["metadata"]["version"]
             .as_u64()
             .unwrap_or_default();
         self.writer = text("written_by");
+        let seconds = text("acquired").and_then(|seconds| seconds.parse().ok());
         self.holder = (text("locked").as_deref() == Some("true")).then(|| Holder {
             name: text("holder").unwrap_or_else(|| "an unknown holder".into()),
-            acquired: text("acquired")
-                .and_then(|seconds| seconds.parse().ok())
-                .unwrap_or_default(),
+            acquired: seconds.unwrap_or_default(),
             namespace: text("pid_namespace"),
         });
         let latest = |key: &String| {
@@ -185,23 +174,18 @@ impl Lock {
                 Latest::State(state) => (state.lineage.as_str(), state.serial),
                 Latest::Moved(serial) => (MOVED, *serial),
             };
-            let suffix = if workspace == "default" {
-                String::new()
-            } else {
-                format!(":{workspace}")
+            let suffix = match workspace.as_str() {
+                "default" => String::new(),
+                name => format!(":{name}"),
             };
             data[format!("lineage{suffix}")] = json!(lineage);
             data[format!("serial{suffix}")] = json!(serial.to_string());
         }
-        match self.vault.request(
-            &self.path,
-            Some(json!({ "options": { "cas": self.version }, "data": data })),
-        ) {
+        let body = json!({ "options": { "cas": self.version }, "data": data });
+        match self.vault.request(&self.path, Some(body)) {
             Ok(answer) => {
-                (self.version, self.holder) = (
-                    answer["data"]["version"].as_u64().unwrap_or_default(),
-                    holder,
-                );
+                self.version = answer["data"]["version"].as_u64().unwrap_or_default();
+                self.holder = holder;
                 Ok(true)
             }
             // If a retry met its own first attempt, the lock is as it was meant to be.
@@ -220,10 +204,9 @@ impl Lock {
     /// Fails if a run that may still be alive holds the lock.
     pub fn check_free(&self) -> Result<()> {
         match &self.holder {
-            Some(holder) if !holder.is_gone() => Err(Error::locked(
-                format_args!("{} in Vault", self.path),
-                holder,
-            )),
+            Some(holder) if !holder.is_gone() => {
+                Err(Error::locked(format!("{} in Vault", self.path), holder))
+            }
             _ => Ok(()),
         }
     }
@@ -250,10 +233,8 @@ impl Lock {
 
     /// Writes a lock that this process holds.
     fn hand_to(&mut self, holder: Option<Holder>) -> Result<()> {
-        let ours = self
-            .holder
-            .as_ref()
-            .is_some_and(|holder| holder.name == Holder::this_process().name);
+        let name = self.holder.as_ref().map(|holder| &holder.name);
+        let ours = name == Some(&Holder::this_process().name);
         if ours && self.write(holder)? {
             return Ok(());
         }

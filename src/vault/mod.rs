@@ -15,6 +15,7 @@ pub use auth::Login;
 pub use credentials::Credentials;
 pub use lock::{Latest, Lock};
 use rustify::enums::{RequestMethod, RequestType, ResponseType};
+use rustify::errors::ClientError as RestError;
 use serde_json::Value;
 pub use transit::TransitKey;
 use vaultrs::client::VaultClient;
@@ -70,38 +71,28 @@ impl Vault {
 
     /// Where requests go.
     pub fn address(&self) -> Result<&str> {
-        let address = env::var("VAULT_AGENT_ADDR")
-            .or(env::var("VAULT_ADDR"))
-            .or(self.configured.as_deref());
-        address.ok_or_else(|| {
-            error!("no Vault address is set")
-                .hint("set VAULT_ADDR, or `vault.address` in .tgstate.yaml")
-        })
+        let variable = env::var("VAULT_AGENT_ADDR").or(env::var("VAULT_ADDR"));
+        let hint = "set VAULT_ADDR, or `vault.address` in .tgstate.yaml";
+        let address = variable.or(self.configured.as_deref());
+        address.ok_or_else(|| error!("no Vault address is set").hint(hint))
     }
 
     /// The address to write into files, which holds outside this machine.
     pub fn stable_address(&self) -> Result<&str> {
-        Ok(self
-            .configured
-            .as_deref()
-            .or(env::var("VAULT_ADDR"))
-            .map_or_else(|| self.address(), Ok)?
-            .trim_end_matches('/'))
+        let stable = self.configured.as_deref().or(env::var("VAULT_ADDR"));
+        let address = stable.map_or_else(|| self.address(), Ok)?;
+        Ok(address.trim_end_matches('/'))
     }
 
     /// Fails unless Vault answers and is unsealed.
     pub fn check_health(&self) -> Result<()> {
-        let status = self.send(None, "sys/seal-status", &async |client| {
-            raw(client, "sys/seal-status", None).await
-        });
-        match status.map_err(|failure| failure.explain("read", "sys/seal-status"))?["sealed"]
-            .as_bool()
-        {
-            Some(false) => Ok(()),
-            _ => Err(error!("Vault is sealed")
-                .kind(Kind::Unavailable)
-                .hint("unseal it")),
+        let path = "sys/seal-status";
+        let status = self.send(None, path, &async |client| raw(client, path, None).await);
+        if status.map_err(|failure| failure.explain("read", path))?["sealed"] == false {
+            return Ok(());
         }
+        let error = error!("Vault is sealed").kind(Kind::Unavailable);
+        Err(error.hint("unseal it"))
     }
 
     /// Reads a path, or with a body writes it.
@@ -115,23 +106,15 @@ impl Vault {
         path: &str,
         request: impl AsyncFn(&VaultClient) -> Result<T, ClientError>,
     ) -> Result<T, Failure> {
-        let token = self.token().map_err(Failure::Other)?;
+        let token = self.token()?;
         match self.send(token.as_ref(), path, &request) {
-            Err(Failure::Status(403, _))
-                if self
-                    .replace_invalid(token.as_ref())
-                    .map_err(Failure::Other)? =>
-            {
-                self.send(
-                    self.token().map_err(Failure::Other)?.as_ref(),
-                    path,
-                    &request,
-                )
+            Err(Failure::Status(403, _)) if self.replace_invalid(token.as_ref())? => {
+                self.send(self.token()?.as_ref(), path, &request)
             }
             Err(Failure::Status(403, _)) if token.is_none() => {
-                Err(Failure::Other(error!("there is no Vault token").hint(
-                    "run `vault login`, set VAULT_TOKEN, or set `vault.login` in .tgstate.yaml",
-                )))
+                let hint =
+                    "run `vault login`, set VAULT_TOKEN, or set `vault.login` in .tgstate.yaml";
+                Err(error!("there is no Vault token").hint(hint).into())
             }
             answer => answer,
         }
@@ -143,21 +126,15 @@ impl Vault {
         path: &str,
         request: &impl AsyncFn(&VaultClient) -> Result<T, ClientError>,
     ) -> Result<T, Failure> {
-        if path
-            .split('/')
-            .any(|segment| matches!(segment, "" | "." | ".."))
-        {
+        if path.split('/').any(|part| matches!(part, "" | "." | "..")) {
             return Err(Failure::Other(error!("`{path}` is not a Vault path")));
         }
         let http = self.http.get_or_init(|| http::Http::new(self.address()?));
-        let http = http
-            .as_ref()
-            .map_err(|error| Failure::Other(error.clone()))?;
+        let http = http.as_ref().map_err(Error::clone)?;
         let mut attempt = 0;
         loop {
-            if let Some((_, error)) = lock(&self.down)
-                .as_ref()
-                .filter(|(since, _)| since.elapsed() < DOWN_FOR)
+            if let Some((since, error)) = &*lock(&self.down)
+                && since.elapsed() < DOWN_FOR
             {
                 return Err(Failure::Other(error.clone()));
             }
@@ -168,21 +145,16 @@ impl Vault {
                 Err(error) => classify(error, &http.shown),
             };
             if !transient || attempt >= http.retries {
-                if let Failure::Other(
-                    error @ Error {
-                        kind: Kind::Unavailable,
-                        ..
-                    },
-                ) = &failure
+                if let Failure::Other(error) = &failure
+                    && error.kind == Kind::Unavailable
                 {
                     *lock(&self.down) = Some((Instant::now(), error.clone()));
                 }
                 return Err(failure);
             }
             let quota = matches!(failure, Failure::Status(429, _));
-            std::thread::sleep(Duration::from_millis(
-                if quota { 1000 } else { 50 } << attempt.min(3),
-            ));
+            let pause = Duration::from_millis(if quota { 1000 } else { 50 });
+            std::thread::sleep(pause * (1 << attempt.min(3)));
             attempt += 1;
         }
     }
@@ -205,36 +177,32 @@ impl Vault {
     /// The path by which the API knows a secret: in KV version 2, `data/` follows the mount.
     fn secret_path(&self, path: &str) -> Result<(String, bool)> {
         let mount = self.mount(path)?;
-        Ok(
-            match path
-                .strip_prefix(&mount.path)
-                .filter(|rest| mount.versioned && !rest.starts_with("data/"))
-            {
-                Some(rest) => (format!("{}data/{rest}", mount.path), true),
-                None => (path.into(), mount.versioned),
-            },
-        )
+        Ok(match path.strip_prefix(&mount.path) {
+            Some(rest) if mount.versioned && !rest.starts_with("data/") => {
+                (format!("{}data/{rest}", mount.path), true)
+            }
+            _ => (path.into(), mount.versioned),
+        })
     }
 
     /// Fails unless the token has each capability on the path.
     fn require(&self, path: &str, needed: &[&str]) -> Result<()> {
-        let answer = self.request(
-            "sys/capabilities-self",
-            Some(serde_json::json!({ "paths": [path] })),
-        );
+        let body = serde_json::json!({ "paths": [path] });
+        let answer = self.request("sys/capabilities-self", Some(body));
         let held = answer.map_err(|failure| failure.explain("update", "sys/capabilities-self"))?["capabilities"].take();
-        let has = |capability: &str| {
-            held.as_array()
-                .is_some_and(|held| held.iter().any(|c| c == capability || c == "root"))
-        };
+        let held = held.as_array().into_iter().flatten();
+        let has = |capability: &str| held.clone().any(|c| c == capability || c == "root");
         if needed.iter().all(|capability| has(capability)) {
             return Ok(());
         }
-        Err(
-            error!("the Vault token lacks a capability on {path}").hint(format!(
-                "add to its policy: path {path:?} {{ capabilities = {needed:?} }}"
-            )),
-        )
+        let hint = format!("add to its policy: path {path:?} {{ capabilities = {needed:?} }}");
+        Err(error!("the Vault token lacks a capability on {path}").hint(hint))
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
     }
 }
 
@@ -253,75 +221,53 @@ impl Failure {
 
 /// Words a failure without the response body, which may hold a secret, and tells whether a retry may help.
 fn classify(error: ClientError, address: &str) -> (Failure, bool) {
-    use rustify::errors::ClientError as Rest;
-    let unavailable = |why: &str| {
-        let error = error!("Vault at {address} is unavailable: {why}").kind(Kind::Unavailable);
-        Failure::Other(error.hint("check the address, and that Vault is up and unsealed"))
-    };
     let (code, reason) = match error {
-        ClientError::APIError { code, errors } => (
-            code,
-            errors
-                .join("; ")
-                .split_whitespace()
-                .collect::<Vec<_>>()
-                .join(" "),
-        ),
-        ClientError::RestClientError {
-            source: Rest::ServerResponseError { code, .. },
-        } => (code, format!("status {code}")),
-        ClientError::RestClientError {
-            source: Rest::RequestError { source, .. } | Rest::ResponseError { source },
-        } => {
-            let (cause, request) = (
-                root_cause(&*source),
-                source.downcast_ref::<reqwest::Error>(),
-            );
-            let timed_out = request.is_some_and(reqwest::Error::is_timeout);
-            if request.is_some_and(reqwest::Error::is_redirect) {
-                return (
-                    Failure::Other(
-                        error!("Vault at {address} {cause}")
-                            .hint("set VAULT_ADDR to the active node"),
-                    ),
-                    false,
-                );
+        ClientError::APIError { code, errors } => (code, errors.join("; ")),
+        ClientError::RestClientError { source } => match source {
+            RestError::ServerResponseError { code, .. } => (code, format!("status {code}")),
+            RestError::RequestError { source, .. } | RestError::ResponseError { source } => {
+                return classify_unanswered(&*source, source.downcast_ref(), address);
             }
-            if ["certificate", "alert", "corrupt message"]
-                .iter()
-                .any(|word| cause.contains(word))
-            {
-                let error = error!("TLS to Vault at {address} failed: {cause}");
-                return (
-                    Failure::Other(
-                        error.hint("check the address, VAULT_CACERT and VAULT_CLIENT_CERT"),
-                    ),
-                    false,
-                );
-            }
-            return (
-                unavailable(if timed_out {
-                    "it did not answer in time"
-                } else {
-                    &cause
-                }),
-                !timed_out,
-            );
-        }
-        _ => {
-            return (
-                Failure::Other(error!("the answer from {address} is not one of Vault's")),
-                false,
-            );
-        }
+            _ => return (not_vault(address), false),
+        },
+        _ => return (not_vault(address), false),
     };
+    let reason = Vec::from_iter(reason.split_whitespace()).join(" ");
+    let is_transient = matches!(code, 412 | 429 | 500);
     match code {
-        501..=504 => (unavailable(&reason), true),
-        _ => (
-            Failure::Status(code, reason),
-            matches!(code, 412 | 429 | 500),
-        ),
+        501..=504 => (unavailable(address, &reason), true),
+        _ => (Failure::Status(code, reason), is_transient),
     }
+}
+
+fn classify_unanswered(
+    source: &dyn std::error::Error,
+    request: Option<&reqwest::Error>,
+    address: &str,
+) -> (Failure, bool) {
+    let cause = root_cause(source);
+    if request.is_some_and(reqwest::Error::is_timeout) {
+        return (unavailable(address, "it did not answer in time"), false);
+    }
+    let tls_words = ["certificate", "alert", "corrupt message"];
+    let error = if request.is_some_and(reqwest::Error::is_redirect) {
+        error!("Vault at {address} {cause}").hint("set VAULT_ADDR to the active node")
+    } else if tls_words.iter().any(|word| cause.contains(word)) {
+        error!("TLS to Vault at {address} failed: {cause}")
+            .hint("check the address, VAULT_CACERT and VAULT_CLIENT_CERT")
+    } else {
+        return (unavailable(address, &cause), true);
+    };
+    (error.into(), false)
+}
+
+fn unavailable(address: &str, why: &str) -> Failure {
+    let error = error!("Vault at {address} is unavailable: {why}").kind(Kind::Unavailable);
+    Failure::Other(error.hint("check the address, and that Vault is up and unsealed"))
+}
+
+fn not_vault(address: &str) -> Failure {
+    error!("the answer from {address} is not one of Vault's").into()
 }
 
 /// Any path, for the calls that vaultrs lacks or whose answers it cuts short.
@@ -337,14 +283,13 @@ impl rustify::Endpoint for Raw {
     }
 
     fn method(&self) -> RequestMethod {
-        if self.1.is_some() {
-            RequestMethod::PUT
-        } else {
-            RequestMethod::GET
+        match self.1 {
+            Some(_) => RequestMethod::PUT,
+            None => RequestMethod::GET,
         }
     }
 
-    fn body(&self) -> Result<Option<Vec<u8>>, rustify::errors::ClientError> {
+    fn body(&self) -> Result<Option<Vec<u8>>, RestError> {
         Ok(self.1.as_ref().map(|body| body.to_string().into()))
     }
 }
@@ -357,12 +302,9 @@ async fn raw(client: &VaultClient, path: &str, body: Option<Value>) -> Result<Va
 async fn raw_with_status(client: &VaultClient, path: &str) -> Result<(u16, Value), ClientError> {
     use rustify::Endpoint;
     use rustify::client::Client;
-    let request = Raw(path.into(), None)
-        .with_middleware(&client.middle)
-        .request(client.http.base())?;
+    let endpoint = Raw(path.into(), None).with_middleware(&client.middle);
+    let request = endpoint.request(client.http.base())?;
     let response = client.http.send(request).await?;
-    Ok((
-        response.status().as_u16(),
-        serde_json::from_slice(response.body()).unwrap_or_default(),
-    ))
+    let answer = serde_json::from_slice(response.body()).unwrap_or_default();
+    Ok((response.status().as_u16(), answer))
 }

@@ -16,14 +16,10 @@ pub struct TransitKey {
 impl TransitKey {
     /// Reads `ENGINE/keys/NAME`.
     pub fn parse(path: &str) -> Result<Self> {
-        let (engine, name) = path
-            .trim_matches('/')
-            .rsplit_once("/keys/")
-            .unwrap_or_default();
-        let key = Self {
-            engine: engine.into(),
-            name: name.into(),
-        };
+        let parts = path.trim_matches('/').rsplit_once("/keys/");
+        let (engine, name) = parts.unwrap_or_default();
+        let (engine, name) = (engine.into(), name.into());
+        let key = Self { engine, name };
         key.check().map_err(|_| {
             error!("`{path}` is not a Transit key of the form ENGINE/keys/NAME, in letters, digits, `-`, `_` and `.`")
         })?;
@@ -32,10 +28,8 @@ impl TransitKey {
 
     fn check(&self) -> Result<()> {
         let plain = |segment: &str| {
-            !segment.trim_matches('.').is_empty()
-                && segment
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c))
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+            !segment.trim_matches('.').is_empty() && segment.chars().all(is_allowed)
         };
         if self.engine.split('/').all(plain) && plain(&self.name) {
             Ok(())
@@ -57,10 +51,8 @@ impl std::fmt::Display for TransitKey {
 
 impl Vault {
     pub fn wrap(&self, key: &TransitKey, plaintext: &[u8]) -> Result<String> {
-        let (path, encoded) = (
-            key.path("encrypt"),
-            Zeroizing::new(STANDARD.encode(plaintext)),
-        );
+        let path = key.path("encrypt");
+        let encoded = Zeroizing::new(STANDARD.encode(plaintext));
         let answer = self.call(&path, async |client| {
             vaultrs::transit::data::encrypt(client, &key.engine, &key.name, &encoded, None).await
         });
@@ -82,15 +74,10 @@ impl Vault {
         let answer = self.call(&path, async |client| {
             vaultrs::transit::data::decrypt(client, &key.engine, &key.name, ciphertext, None).await
         });
-        let encoded = Zeroizing::new(
-            answer
-                .map_err(|failure| failure.explain("update", &path))?
-                .plaintext,
-        );
-        STANDARD
-            .decode(&*encoded)
-            .map(Zeroizing::new)
-            .map_err(|_| error!("Vault's answer at {path} is not base64"))
+        let answer = answer.map_err(|failure| failure.explain("update", &path))?;
+        let encoded = Zeroizing::new(answer.plaintext);
+        let invalid = |_| error!("Vault's answer at {path} is not base64");
+        Ok(Zeroizing::new(STANDARD.decode(&*encoded).map_err(invalid)?))
     }
 
     pub fn require_transit(&self, key: &TransitKey, operations: &[&str]) -> Result<()> {
