@@ -171,10 +171,8 @@ impl Checkout {
         if self.git_of(file).is_none() || !self.ignore.lets_in(file) {
             return Ok(());
         }
-        let error = error!(
-            "a `!` rule in a .gitignore would let {} into git in clear",
-            self.show(file)
-        );
+        let file = self.show(file);
+        let error = error!("a `!` rule in a .gitignore would let {file} into git in clear");
         Err(error
             .refused(Problem::Exposed)
             .hint("narrow that rule to the .enc files"))

@@ -1,44 +1,31 @@
 //! Encrypts, migrates and verifies Terraform and OpenTofu state in Terragrunt monorepos.
 //!
-//! The command line is the interface; `docs/design.md` has the invariants. A module imports only from the groups
-//! above its own.
-
-mod env;
-mod error;
-
-mod notice;
-
-mod threads;
-
-mod fs;
-mod json;
-mod net;
-mod yaml;
-
-mod config;
-mod git;
-mod hcl;
-mod state;
-
-mod checkout;
-mod pg;
-mod vault;
-
-mod sops;
-
-mod model;
-
-mod stack;
-
-mod engine;
-mod records;
+//! The command line is the interface; `docs/design.md` has the invariants, and the order in which modules may
+//! import each other. To follow a command, start at its file in `commands`.
 
 mod backend;
-
-mod repo;
-
-mod commands;
-
+mod checkout;
 mod cli;
+mod commands;
+mod config;
+mod engine;
+mod env;
+mod error;
+mod fs;
+mod git;
+mod hcl;
+mod json;
+mod model;
+mod net;
+mod notice;
+mod pg;
+mod records;
+mod repo;
+mod sops;
+mod stack;
+mod state;
+mod threads;
+mod vault;
+mod yaml;
 
 pub use cli::main;

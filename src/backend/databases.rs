@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::config::Config;
 use crate::env::{self, Secret};
 use crate::error::{Result, error};
-use crate::model::{Row, ServerId};
+use crate::model::{Address, Row, ServerId};
 use crate::pg::{ConnInfo, Login, Server};
 use crate::stack::{Stack, Target};
 use crate::threads::Memo;
@@ -40,41 +40,51 @@ impl Databases {
 
     /// The server of one of a state's rows, which may be one that its HCL no longer names.
     pub fn of_row(&self, row: &Row, target: &Target) -> Result<Arc<Server>> {
-        self.connect(
-            &row.server,
-            target
-                .address
-                .as_row()
-                .and_then(|row| row.server.conn_str()),
-        )
+        let own = target.address.as_row();
+        self.connect(&row.server, own.and_then(|own| own.server.conn_str()))
     }
 
     fn connect(&self, id: &ServerId, other_conn_str: Option<&str>) -> Result<Arc<Server>> {
         let ServerId::Own { recorded, conn_str } = id else {
             return self.servers.get(None, || self.shared());
         };
-        let key = id
-            .conn_str()
-            .map_or_else(|| recorded.to_url(), String::from);
+        let key = id.conn_str().map_or(recorded.to_url(), String::from);
         self.servers.get(Some(key), || {
             let info = match conn_str {
-                Some(text) => ConnInfo::parse(text.expose())?,
-                None => with_known_login(recorded, [other_conn_str, env::var(CONN_STR)]),
+                Some(text) => ConnInfo::parse(text.expose())?.with_environment()?,
+                None => self.with_known_login(recorded, other_conn_str)?,
             };
-            Server::new(info.with_environment()?, None).map(Arc::new)
+            Server::new(info, None).map(Arc::new)
         })
     }
 
+    /// A recorded server has no password. It borrows that of a connection string for the same user on the same server.
+    fn with_known_login(&self, recorded: &ConnInfo, other: Option<&str>) -> Result<ConnInfo> {
+        let conn_strs = other.into_iter().chain(env::var(CONN_STR));
+        let is_same = |info: &ConnInfo| {
+            info.same_server(recorded) && info.get("user") == recorded.get("user")
+        };
+        let known = conn_strs.flat_map(ConnInfo::parse).find(is_same);
+        if let (Some(mut info), Some(database)) = (known, recorded.get("dbname")) {
+            info.set("dbname", database);
+            return info.with_environment();
+        }
+        let mut info = recorded.clone().with_environment()?;
+        // Where the shared connection has no password of its own, `PGPASSWORD` is that one's.
+        if let Ok(Some(shared)) = self.shared_settings()
+            && shared.password.is_none()
+            && !shared.with_environment()?.same_server(recorded)
+        {
+            info.password = None;
+        }
+        Ok(info)
+    }
+
     fn shared(&self) -> Result<Arc<Server>> {
+        let variables = ["PGHOST", "PGPORT", "PGDATABASE"].map(env::var);
         let mut info = match self.shared_settings()? {
             Some(info) => info,
-            None if ["PGHOST", "PGPORT", "PGDATABASE"]
-                .map(env::var)
-                .iter()
-                .any(Option::is_some) =>
-            {
-                ConnInfo::default()
-            }
+            None if variables.iter().any(Option::is_some) => ConnInfo::default(),
             None => {
                 let hint = "set PG_CONN_STR, or `postgres.url` and `postgres.vault_credentials` in .tgstate.yaml";
                 return Err(error!("no PostgreSQL connection is set").hint(hint));
@@ -104,14 +114,10 @@ impl Databases {
             return Err(error!("postgres.url must name a host, and hold no password").hint(hint));
         }
         info.set_default("port", "5432");
-        info.set_default(
-            "sslmode",
-            if info.is_socket() {
-                "disable"
-            } else {
-                "verify-full"
-            },
-        );
+        if info.is_socket() {
+            info.set_default("sslmode", "disable");
+        }
+        info.set_default("sslmode", "verify-full");
         if self.config.postgres.vault_credentials.is_some() {
             info.remove("user");
         }
@@ -129,10 +135,8 @@ impl Databases {
         if env::var(CONN_STR).is_some() || self.config.postgres.url.is_none() {
             return None;
         }
-        let (vault, path) = (
-            self.vault.clone(),
-            self.config.postgres.vault_credentials.clone()?,
-        );
+        let path = self.config.postgres.vault_credentials.clone()?;
+        let vault = self.vault.clone();
         Some(Box::new(move |rejected| {
             let login = vault.credentials(&path, rejected)?;
             Ok((login.username, login.password))
@@ -144,13 +148,15 @@ impl Databases {
         if !id.is_shared() {
             return id.label();
         }
-        self.server(id)
-            .map(|server| server.info.label())
-            .unwrap_or_default()
+        let label = self.server(id).map(|server| server.info.label());
+        label.unwrap_or_default()
     }
 
-    /// Whether two rows are one, whatever names their servers go by.
-    pub fn same_row(&self, a: &Row, b: &Row, target: &Target) -> Result<bool> {
+    /// Whether two addresses are one row, whatever names their servers go by.
+    pub fn same_row(&self, a: &Address, b: &Address, target: &Target) -> Result<bool> {
+        let (Some(a), Some(b)) = (a.as_row(), b.as_row()) else {
+            return Ok(false);
+        };
         if a.table != b.table || a.workspace != b.workspace {
             return Ok(false);
         }
@@ -160,20 +166,16 @@ impl Databases {
 
     /// Closes every session. An idle one would outlive a rotated password, and count against the role's limit.
     pub fn disconnect(&self) {
-        self.servers
-            .values()
-            .iter()
-            .flatten()
-            .for_each(|server| server.disconnect());
+        for server in self.servers.values().iter().flatten() {
+            server.disconnect();
+        }
     }
 
     /// The variables that let an engine use these stacks. The password is kept out of `PG_CONN_STR`, which the engines
     /// copy into files.
     pub fn variables(&self, stacks: &[&Stack]) -> Result<Vec<(&'static str, Secret)>> {
-        if !stacks
-            .iter()
-            .any(|stack| stack.pg().is_some_and(|pg| pg.server.is_shared()))
-        {
+        let mut servers = stacks.iter().filter_map(|stack| Some(&stack.pg()?.server));
+        if !servers.any(ServerId::is_shared) {
             return Ok(Vec::new());
         }
         let server = self.server(&ServerId::Shared)?;
@@ -187,32 +189,18 @@ impl Databases {
             _ => info.to_url(),
         };
         let (user, password) = server.credentials(None)?;
-        let mut variables = vec![
-            (CONN_STR, Secret::new(conn_str)),
-            ("PGUSER", Secret::new(user)),
-        ];
+        let mut variables = vec![(CONN_STR, Secret::new(conn_str))];
+        variables.push(("PGUSER", Secret::new(user)));
         if let Some(password) = password {
             if Some(password.expose()) != env::var("PGPASSWORD") {
-                stacks
-                    .iter()
-                    .try_for_each(|stack| check_password_stays(stack, &server.info))?;
+                for stack in stacks {
+                    check_password_stays(stack, &server.info)?;
+                }
             }
             variables.push(("PGPASSWORD", password));
         }
         Ok(variables)
     }
-}
-
-/// A recorded server has no password. It borrows that of a connection string for the same user on the same server.
-fn with_known_login(recorded: &ConnInfo, conn_strs: [Option<&str>; 2]) -> ConnInfo {
-    let mut known = conn_strs.into_iter().flatten().flat_map(ConnInfo::parse);
-    let same_login =
-        |info: &ConnInfo| info.same_server(recorded) && info.get("user") == recorded.get("user");
-    let (Some(mut info), Some(database)) = (known.find(same_login), recorded.get("dbname")) else {
-        return recorded.clone();
-    };
-    info.set("dbname", database);
-    info
 }
 
 /// Fails if a stack's engine would send `PGPASSWORD` to another server than the shared one.
@@ -224,10 +212,7 @@ fn check_password_stays(stack: &Stack, shared: &ConnInfo) -> Result<()> {
     if own.password.is_some() || own.with_environment()?.same_server(shared) {
         return Ok(());
     }
-    let error = error!(
-        "{} has its own server, which would be sent the password of {}",
-        stack.path,
-        shared.label()
-    );
+    let (path, shared) = (&stack.path, shared.label());
+    let error = error!("{path} has its own server, which would be sent the password of {shared}");
     Err(error.hint("run that stack on its own"))
 }

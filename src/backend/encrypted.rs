@@ -2,13 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Backend, HistoryEntry, Stores, Write};
+use super::{Backend, HistoryEntry, KeepOld, Stores, Write};
 use crate::error::Result;
 use crate::fs::{self, Staged};
 use crate::model::{Address, Found, Version};
 use crate::notice::warning;
 use crate::records::{Encryption, Reencrypt};
-
 use crate::threads;
 
 pub(super) struct EncryptedFile<'a> {
@@ -34,11 +33,10 @@ impl<'a> EncryptedFile<'a> {
         let Some(file) = write.unchanged().and_then(|old| old.encrypted.as_ref()) else {
             return Ok(false);
         };
+        let stores = self.stores;
         Ok(match write.reencrypt {
             Reencrypt::Never => true,
-            Reencrypt::Recipients => {
-                file.is_for(&self.stores.encryption.recipients(self.stores.target)?)
-            }
+            Reencrypt::Recipients => file.is_for(&stores.encryption.recipients(stores.target)?),
             Reencrypt::Always | Reencrypt::Rekey => false,
         })
     }
@@ -48,9 +46,7 @@ impl<'a> EncryptedFile<'a> {
         if self.is_current(write)? {
             return Ok(None);
         }
-        let Stores {
-            encryption, target, ..
-        } = self.stores;
+        let (encryption, target) = (self.stores.encryption, self.stores.target);
         let old_file = write.old.version().and_then(|old| old.encrypted.as_deref());
         let recipients = encryption.recipients_over(target, write.key_source())?;
         let key = encryption.key(&recipients, write.key_source())?;
@@ -86,10 +82,8 @@ fn successor(write: &Write) -> Version {
             next = old.clone();
         }
         next.state.ancestry.inherit(&old.ancestry.ancestors);
-    } else if let Some(old) = write
-        .old
-        .version()
-        .filter(|old| old.lineage == next.lineage)
+    } else if let Some(old) = write.old.version()
+        && old.lineage == next.lineage
     {
         next.state.add_parent(old);
     }
@@ -110,21 +104,13 @@ impl<'a> Backend<'a> for EncryptedFile<'a> {
         if self.is_current(write)? {
             return Ok(false);
         }
-        let Stores {
-            encryption, target, ..
-        } = self.stores;
-        encryption.check_key(
-            &encryption.recipients_over(target, write.key_source())?,
-            write.key_source(),
-        )?;
+        let (encryption, target) = (self.stores.encryption, self.stores.target);
+        let recipients = encryption.recipients_over(target, write.key_source())?;
+        encryption.check_key(&recipients, write.key_source())?;
         Ok(true)
     }
 
-    fn write(
-        &mut self,
-        write: &Write,
-        keep: &(dyn Fn() -> Result<()> + Sync),
-    ) -> Result<Option<Version>> {
+    fn write(&mut self, write: &Write, keep: KeepOld<'_>) -> Result<Option<Version>> {
         let Some(stored) = self.encrypt(write)? else {
             if let Some(old) = write.old.version() {
                 self.record_base(write, old)?;
@@ -141,9 +127,7 @@ impl<'a> Backend<'a> for EncryptedFile<'a> {
     }
 
     fn remove(&mut self, _seen: &Found) -> Result<()> {
-        self.stores
-            .remove_file(&self.plaintext, self.plaintext.clone(), || {
-                fs::remove(&self.file)
-            })
+        let remove = || fs::remove(&self.file);
+        self.stores.remove_file(&self.plaintext, remove)
     }
 }

@@ -7,13 +7,14 @@ mod encrypted;
 mod plaintext;
 mod row;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use databases::Databases;
 pub use row::extend_history;
 
 use crate::checkout::Checkout;
 use crate::error::{Error, Kind, Result, error};
+use crate::git::Revision;
 use crate::model::{Address, Found, Version};
 use crate::records::{Base, Encryption, KeptCopies, Reason, Reencrypt};
 use crate::sops::Decrypted;
@@ -43,15 +44,13 @@ pub trait Backend<'a> {
 
     /// Replaces `write.old` durably and reads the result back, calling `keep` before anything is displaced.
     /// Returns what is stored, or `None` if that is still the old state.
-    fn write(
-        &mut self,
-        write: &Write,
-        keep: &(dyn Fn() -> Result<()> + Sync),
-    ) -> Result<Option<Version>>;
+    fn write(&mut self, write: &Write, keep: KeepOld<'_>) -> Result<Option<Version>>;
 
     /// Removes what was `seen`.
     fn remove(&mut self, seen: &Found) -> Result<()>;
 }
+
+pub type KeepOld<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 pub fn open<'a>(stores: Stores<'a>, address: &Address) -> Box<dyn Backend<'a> + 'a> {
     match address {
@@ -136,15 +135,11 @@ impl<'a> Stores<'a> {
             return Ok(());
         }
         let copy = self.encryption.encrypt_copy(self.target, version);
-        let copy = copy.map_err(|error| {
-            error.within(format_args!("cannot keep a copy of {}", version.label))
-        })?;
-        let (id, text) = (
-            KeptCopies::id(copy.id(), copy.rounded),
-            copy.ciphertext().unwrap_or(copy.text()),
-        );
-        self.kept()
-            .store(&copy.lineage, &id, text, copy.encrypted.is_some(), reason)
+        let failure = format!("cannot keep a copy of {}", version.label);
+        let copy = copy.map_err(|error| error.within(failure))?;
+        let (id, kept) = (KeptCopies::id(copy.id(), copy.rounded), self.kept());
+        let text = copy.ciphertext().unwrap_or(copy.text());
+        kept.store(&copy.lineage, &id, text, copy.encrypted.is_some(), reason)
     }
 
     /// Keeps a plaintext and its backups from git and from other users.
@@ -165,16 +160,10 @@ impl<'a> Stores<'a> {
             Some(text) if address.is_encrypted() => self.encryption.decrypt_stored(text, &label)?,
             Some(text) => self.encryption.parse(text, false, &label)?,
         };
-        if address
-            .path()
-            .is_some_and(|path| Some(path) == self.target.address.path())
-        {
-            version.label = if address.is_encrypted() {
-                "the encrypted state"
-            } else {
-                "the plaintext"
-            }
-            .into();
+        if *address == self.target.address && address.is_encrypted() {
+            version.label = "the encrypted state".into();
+        } else if self.target.is_plaintext(address) {
+            version.label = "the plaintext".into();
         }
         version.address = Some(address.clone());
         Ok(Found::State(version.into()))
@@ -182,45 +171,31 @@ impl<'a> Stores<'a> {
 
     /// The committed versions of a file.
     fn commits(self, file: &Path) -> Result<Vec<HistoryEntry<'a>>> {
-        let Some(git) = self
-            .checkout
-            .git_of(file)
-            .filter(|git| git.resolve("HEAD").is_some())
-        else {
+        let git = self.checkout.git_of(file);
+        let Some(git) = git.filter(|git| git.resolve("HEAD").is_some()) else {
             return Ok(Vec::new());
         };
         // A rename or a merge shows a version again; it dates from its first commit.
         let mut first_commits = indexmap::IndexMap::new();
         for revision in git.log("HEAD", file, true)?.into_iter().rev() {
-            first_commits
-                .entry(revision.blob.clone())
-                .or_insert(revision);
+            let blob = revision.blob.clone();
+            first_commits.entry(blob).or_insert(revision);
         }
-        let entries = first_commits
-            .into_values()
-            .rev()
-            .map(|revision| HistoryEntry {
-                id: format!("git-{:.12}", revision.commit),
-                source: HistorySource::Git,
-                time: revision.time,
-                author: Some(revision.author),
-                live: false,
-                load: Box::new(move |label| {
-                    self.encryption
-                        .open_stored(git.blob(&revision.blob)?, label)
-                }),
-            });
-        Ok(entries.collect())
+        let encryption = self.encryption;
+        let entry = |revision: Revision| HistoryEntry {
+            id: format!("git-{:.12}", revision.commit),
+            source: HistorySource::Git,
+            time: revision.time,
+            author: Some(revision.author),
+            live: false,
+            load: Box::new(move |label| encryption.open_stored(git.blob(&revision.blob)?, label)),
+        };
+        Ok(first_commits.into_values().rev().map(entry).collect())
     }
 
     /// Removes one of a local state's two files. Its base, and its workspace's folder, go with the last.
-    fn remove_file(
-        self,
-        plaintext: &Path,
-        other: PathBuf,
-        remove: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        if fs::present(&other) {
+    fn remove_file(self, plaintext: &Path, remove: impl FnOnce() -> Result<()>) -> Result<()> {
+        if fs::present(plaintext) && fs::present(&fs::with_suffix(plaintext, ".enc")) {
             return remove();
         }
         self.base(plaintext).remove()?;

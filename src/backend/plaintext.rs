@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Backend, HistoryEntry, Stores, Write};
+use super::{Backend, HistoryEntry, KeepOld, Stores, Write};
 use crate::error::Result;
 use crate::fs::{self, LockedState, Staged};
 use crate::model::{Address, Found, Version};
@@ -27,22 +27,18 @@ impl<'a> PlaintextFile<'a> {
     }
 
     fn locked(&mut self) -> Result<&mut LockedState> {
+        let timeout = &self.stores.checkout.lock_timeout;
         let locked = match self.locked.take() {
             Some(locked) => locked,
-            None => self
-                .stores
-                .checkout
-                .lock_timeout
-                .wait(|| LockedState::take(&self.file))?,
+            None => timeout.wait(|| LockedState::take(&self.file))?,
         };
         Ok(self.locked.insert(locked))
     }
 }
 
 fn is_current(write: &Write) -> bool {
-    write
-        .unchanged()
-        .is_some_and(|old| !write.new.is_more_exact_than(old))
+    let old = write.unchanged();
+    old.is_some_and(|old| !write.new.is_more_exact_than(old))
 }
 
 impl<'a> Backend<'a> for PlaintextFile<'a> {
@@ -56,9 +52,8 @@ impl<'a> Backend<'a> for PlaintextFile<'a> {
         if let Found::State(version) = &mut found {
             // No engine indents with tabs; `sops -d` does.
             version.state.rounded = version.text().starts_with("{\n\t");
-            self.stores
-                .base(&self.file)
-                .give_ancestry(&mut version.state);
+            let base = self.stores.base(&self.file);
+            base.give_ancestry(&mut version.state);
         }
         Ok(found)
     }
@@ -85,11 +80,7 @@ impl<'a> Backend<'a> for PlaintextFile<'a> {
         Ok(!is_current(write))
     }
 
-    fn write(
-        &mut self,
-        write: &Write,
-        keep: &(dyn Fn() -> Result<()> + Sync),
-    ) -> Result<Option<Version>> {
+    fn write(&mut self, write: &Write, keep: KeepOld<'_>) -> Result<Option<Version>> {
         let base = self.stores.base(&self.file);
         self.stores.make_private(&self.file)?;
         if is_current(write) {
@@ -110,8 +101,6 @@ impl<'a> Backend<'a> for PlaintextFile<'a> {
 
     fn remove(&mut self, _seen: &Found) -> Result<()> {
         let (stores, file) = (self.stores, self.file.clone());
-        stores.remove_file(&file, fs::with_suffix(&file, ".enc"), || {
-            self.locked()?.remove()
-        })
+        stores.remove_file(&file, || self.locked()?.remove())
     }
 }

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use super::{Backend, HistoryEntry, HistorySource, Stores, Write, changed};
+use super::{Backend, HistoryEntry, HistorySource, KeepOld, Stores, Write, changed};
 use crate::checkout::short_hash;
 use crate::error::{Error, Result};
 use crate::model::{Address, Found, Row, Version};
@@ -42,35 +42,21 @@ impl<'a> PostgresRow<'a> {
     }
 
     fn creation(&self) -> Creation {
-        let settings = self
-            .stores
-            .target
-            .stack
-            .as_ref()
-            .and_then(|stack| stack.pg());
+        let stack = self.stores.target.stack.as_ref();
+        if let Some(pg) = stack.and_then(|stack| stack.pg()) {
+            return pg.creation.clone();
+        }
         let index = Some(format!("{}_by_name", self.row.table.name));
-        settings.map_or(
-            Creation {
-                schema: true,
-                table: true,
-                index,
-            },
-            |pg| pg.creation.clone(),
-        )
+        Creation {
+            schema: true,
+            table: true,
+            index,
+        }
     }
 
     fn swap(&self, from: &Found, to: Option<&str>, keep: Keep) -> Result<()> {
-        let (
-            server,
-            Row {
-                table, workspace, ..
-            },
-        ) = (self.server()?, &self.row);
-        let keep = if from.real().is_some() {
-            keep
-        } else {
-            Keep::No
-        };
+        let (server, table, workspace) = (self.server()?, &self.row.table, &self.row.workspace);
+        let keep = from.real().map_or(Keep::No, |_| keep);
         let swap = Swap {
             table,
             name: workspace,
@@ -84,18 +70,15 @@ impl<'a> PostgresRow<'a> {
             if std::mem::replace(&mut waited, true)
                 && let Some(holder) = server.holders(table, workspace)?.first()
             {
-                return Err(Error::locked(
-                    format_args!("the row `{workspace}` of {table}"),
-                    holder,
-                ));
+                let row = format!("the row `{workspace}` of {table}");
+                return Err(Error::locked(row, holder));
             }
             server.swap(&swap, &self.catalog)
         })?;
-        if swapped {
-            Ok(())
-        } else {
-            Err(changed(&self.address()))
+        if !swapped {
+            return Err(changed(&self.address()));
         }
+        Ok(())
     }
 
     /// The live row if `id` is `None`, else a displaced one.
@@ -138,10 +121,10 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
     }
 
     fn holder(&self) -> Result<Option<String>> {
-        let holders = self
-            .server()?
-            .holders(&self.row.table, &self.row.workspace)?;
-        Ok(holders.first().map(ToString::to_string))
+        let (server, row) = (self.server()?, &self.row);
+        let holders = server.holders(&row.table, &row.workspace)?;
+        let own = holders.iter().find(|holder| !holder.is_database_wide());
+        Ok(own.map(ToString::to_string))
     }
 
     fn workspaces(&self) -> Result<Vec<String>> {
@@ -155,10 +138,8 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
         }
         let displaced = server.displaced(&self.row.table, &self.row.workspace);
         if let Err(error) = &displaced {
-            warning!(
-                "{}: the database's earlier versions are not listed: {error}",
-                self.stores.target.id
-            );
+            let id = &self.stores.target.id;
+            warning!("{id}: the database's earlier versions are not listed: {error}");
         }
         for old in displaced.unwrap_or_default() {
             // Whoever displaced one version wrote the next.
@@ -175,16 +156,12 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
             return Ok(false);
         }
         let table = &self.row.table;
-        self.creation()
-            .check(table, &self.server()?.catalog(table)?)?;
+        let catalog = self.server()?.catalog(table)?;
+        self.creation().check(table, &catalog)?;
         Ok(true)
     }
 
-    fn write(
-        &mut self,
-        write: &Write,
-        keep: &(dyn Fn() -> Result<()> + Sync),
-    ) -> Result<Option<Version>> {
+    fn write(&mut self, write: &Write, keep: KeepOld<'_>) -> Result<Option<Version>> {
         if write.unchanged().is_some() {
             return Ok(None);
         }
@@ -194,11 +171,10 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
             extend_history(&server, table, &self.catalog);
         }
         keep()?;
-        let in_database = if write.overrides {
-            Keep::Must
-        } else {
-            Keep::IfAllowed
-        };
+        let mut in_database = Keep::IfAllowed;
+        if write.overrides {
+            in_database = Keep::Must;
+        }
         self.swap(&write.old, Some(write.new.text()), in_database)?;
         Ok(Some(write.new.clone()))
     }

@@ -9,23 +9,15 @@ use crate::error::{Context, Result};
 
 pub fn command() -> Command {
     let command = Cli::command();
-    let (header, literal) = (
-        command.get_styles().get_header(),
-        command.get_styles().get_literal(),
-    );
+    let styles = command.get_styles();
+    let (header, literal) = (styles.get_header(), styles.get_literal());
     let mut groups = String::new();
     for (title, names) in GROUPS {
         let _ = writeln!(groups, "{header}{title}:{header:#}");
-        for subcommand in names
-            .iter()
-            .filter_map(|name| command.find_subcommand(name))
-        {
+        for subcommand in names.iter().flat_map(|name| command.find_subcommand(name)) {
             let about = subcommand.get_about().unwrap_or_default();
-            let _ = writeln!(
-                groups,
-                "  {literal}{:<13}{literal:#}{about}",
-                subcommand.get_name()
-            );
+            let name = subcommand.get_name();
+            let _ = writeln!(groups, "  {literal}{name:<13}{literal:#}{about}");
         }
         groups.push('\n');
     }
@@ -51,11 +43,8 @@ pub fn man() -> Result<String> {
         man.render_name_section(&mut page)?;
         man.render_synopsis_section(&mut page)?;
         man.render_options_section(&mut page)?;
-        for command in GROUPS
-            .iter()
-            .flat_map(|(_, names)| *names)
-            .filter_map(|name| root.find_subcommand(name))
-        {
+        let names = GROUPS.iter().flat_map(|(_, names)| *names);
+        for command in names.filter_map(|name| root.find_subcommand(name)) {
             let own = command.clone().mut_args(|arg| {
                 if arg.is_global_set() || arg.get_id() == "help" {
                     arg.hide(true)
@@ -67,12 +56,8 @@ pub fn man() -> Result<String> {
             man.render_description_section(&mut section)?;
             man.render_options_section(&mut section)?;
             let title = format!(".SH \"TGSTATE {}\"", command.get_name().to_uppercase());
-            page.extend(
-                String::from_utf8_lossy(&section)
-                    .replace(".SH DESCRIPTION", &title)
-                    .replace(".SH OPTIONS\n", "")
-                    .bytes(),
-            );
+            let section = String::from_utf8_lossy(&section).replace(".SH DESCRIPTION", &title);
+            page.extend(section.replace(".SH OPTIONS\n", "").bytes());
         }
         man.render_extra_section(&mut page)?;
         std::io::Result::Ok(String::from_utf8_lossy(&page).replace(".SH EXTRA", ".SH NOTES\n.nf"))

@@ -34,13 +34,9 @@ pub fn main() -> ExitCode {
     let terminal = Terminal::new(&cli.global);
     notice::observe(terminal.clone());
     let (report, view) = dispatch(&cli).unwrap_or_else(|error| {
-        (
-            Report {
-                errors: vec![error],
-                ..Report::default()
-            },
-            View::Messages,
-        )
+        let mut report = Report::default();
+        report.errors.push(error);
+        (report, View::Messages)
     });
     let printed = view::show(&report, view, &cli.global, &terminal);
     exit_code(&report).max(u8::from(!printed)).into()
@@ -55,11 +51,10 @@ fn dispatch(cli: &Cli) -> Result<(Report, View)> {
     Ok(match &cli.command {
         Command::Run(args) => {
             let report = run::run(args)?;
-            let view = if report.dry_run {
-                View::Outcomes
-            } else {
-                View::Messages
-            };
+            let mut view = View::Messages;
+            if report.dry_run {
+                view = View::Outcomes;
+            }
             (report, view)
         }
         Command::Status(stacks) => (status::run(stacks)?, View::Status),

@@ -13,10 +13,8 @@ pub struct Table<const N: usize> {
 
 impl<const N: usize> Table<N> {
     pub fn new(headings: [&'static str; N]) -> Self {
-        Self {
-            headings,
-            rows: Vec::new(),
-        }
+        let rows = Vec::new();
+        Self { headings, rows }
     }
 
     pub fn row(&mut self, outcome: Outcome, cells: [&str; N]) {
@@ -30,10 +28,8 @@ impl<const N: usize> Table<N> {
         }
         let mut columns = Vec::new();
         for (index, heading) in self.headings.iter().enumerate() {
-            let widths = self
-                .rows
-                .iter()
-                .map(|(cells, _)| measure_text_width(&cells[index]));
+            let cells = self.rows.iter().map(|(cells, _)| &cells[index]);
+            let widths = cells.map(|cell| measure_text_width(cell));
             if let Some(width @ 1..) = widths.max() {
                 columns.push((index, width.max(heading.len())));
             }

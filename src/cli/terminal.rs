@@ -45,12 +45,10 @@ impl Terminal {
             console::set_colors_enabled(false);
             console::set_colors_enabled_stderr(false);
         }
-        let level = if global.verbose {
-            Level::Debug
-        } else if global.quiet {
-            Level::Warning
-        } else {
-            Level::Note
+        let level = match (global.verbose, global.quiet) {
+            (true, _) => Level::Debug,
+            (_, true) => Level::Warning,
+            _ => Level::Note,
         };
         Self {
             level,
@@ -82,15 +80,10 @@ impl Terminal {
     /// Writes results, and tells whether that went well. A reader that has left is no failure.
     pub fn print(&self, text: &str) -> bool {
         let mut stdout = io::stdout().lock();
-        match stdout
-            .write_all(text.as_bytes())
-            .and_then(|()| stdout.flush())
-        {
+        let written = stdout.write_all(text.as_bytes());
+        match written.and_then(|()| stdout.flush()) {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-                self.line(
-                    Label::Error,
-                    format_args!("cannot write the results: {cause}"),
-                );
+                self.line(Label::Error, format!("cannot write the results: {cause}"));
                 false
             }
             _ => true,
@@ -108,10 +101,8 @@ impl Observer for Terminal {
         if level <= self.level
             && (level == Level::Debug || lock(&self.said).insert(message.to_string()))
         {
-            self.line(
-                [Label::Warning, Label::Note, Label::Debug][level as usize],
-                message,
-            );
+            let labels = [Label::Warning, Label::Note, Label::Debug];
+            self.line(labels[level as usize], message);
         }
     }
 
@@ -133,11 +124,8 @@ impl Observer for Terminal {
 
     /// GitHub's runner takes the line out of the log, from either stream.
     fn mask(&self, secret: &Secret) {
-        let escaped = secret
-            .expose()
-            .replace('%', "%25")
-            .replace('\r', "%0D")
-            .replace('\n', "%0A");
+        let escaped = secret.expose().replace('%', "%25");
+        let escaped = escaped.replace('\r', "%0D").replace('\n', "%0A");
         if self.json {
             return self.write(&format!("::add-mask::{escaped}"));
         }

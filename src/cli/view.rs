@@ -41,20 +41,11 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
     };
     let printed = terminal.print(&text);
     if matches!(view, View::Messages) && !global.quiet {
-        for entry in report
-            .stacks
-            .iter()
-            .filter(|entry| matches!(entry.outcome, Outcome::Encrypted | Outcome::Recorded))
-        {
-            terminal.line(
-                Label::Note,
-                format_args!(
-                    "{}: {} serial {}",
-                    entry.id(),
-                    entry.outcome.word(),
-                    number(entry.serial)
-                ),
-            );
+        let is_stored =
+            |entry: &&Entry| matches!(entry.outcome, Outcome::Encrypted | Outcome::Recorded);
+        for entry in report.stacks.iter().filter(is_stored) {
+            let (id, word, serial) = (entry.id(), entry.outcome.word(), number(entry.serial));
+            terminal.line(Label::Note, format_args!("{id}: {word} serial {serial}"));
         }
     }
     errors(report, terminal);
@@ -99,10 +90,9 @@ fn list(report: &Report) -> String {
 
 fn outcomes(report: &Report) -> String {
     let mut table = Table::new(["STACK", "OUTCOME", "SERIAL", "LINEAGE", "DETAIL"]);
-    let verb = if report.dry_run {
-        "would delete"
-    } else {
-        "deleted"
+    let verb = match report.dry_run {
+        true => "would delete",
+        false => "deleted",
     };
     for entry in &report.stacks {
         let removed =
@@ -119,10 +109,8 @@ fn outcomes(report: &Report) -> String {
 fn checks(report: &Report) -> String {
     let mut table = Table::new(["NAME", "OUTCOME", "DETAIL"]);
     for check in &report.checks {
-        table.row(
-            check.outcome,
-            [&check.name, check.outcome.word(), &check.detail],
-        );
+        let word = check.outcome.word();
+        table.row(check.outcome, [&check.name, word, &check.detail]);
     }
     table.render()
 }
@@ -143,19 +131,15 @@ fn status(report: &Report) -> String {
         let holder = entry.locked_by.as_deref().unwrap_or_default();
         let mut first = [&name, &tier, entry.outcome.word(), holder];
         if entry.copies.is_empty() {
-            table.row(
-                entry.outcome,
-                [&name, &tier, first[2], "-", "-", "", "", holder],
-            );
+            let cells = [&*name, &tier, first[2], "-", "-", "", "", holder];
+            table.row(entry.outcome, cells);
         }
         for copy in &entry.copies {
             let [name, tier, word, holder] = std::mem::take(&mut first);
             let (serial, lineage) = (number(copy.serial), short(&copy.lineage));
             let (verdict, place) = (copy.verdict.unwrap_or_default(), &copy.location);
-            table.row(
-                entry.outcome,
-                [name, tier, word, &serial, &lineage, verdict, place, holder],
-            );
+            let cells = [name, tier, word, &serial, &lineage, verdict, place, holder];
+            table.row(entry.outcome, cells);
         }
     }
     table.render()
@@ -194,10 +178,8 @@ fn diff(entry: &Entry) -> String {
             Action::Removed => ('-', Style::new().red()),
             Action::Changed => ('~', Style::new().yellow()),
         };
-        text += &format!(
-            "  {}\n",
-            style.apply_to(format!("{sign} {}", printable(&change.address)))
-        );
+        let line = format!("{sign} {}", printable(&change.address));
+        text += &format!("  {}\n", style.apply_to(line));
         for attribute in &change.attributes {
             let values = match (&attribute.before, &attribute.after) {
                 (Some(before), Some(after)) => format!(": {before} -> {after}"),
@@ -226,10 +208,8 @@ fn history(entry: &Entry, titled: bool) -> String {
     for version in versions {
         let (id, source, time) = (&version.id, version.source.into(), &version.time);
         let (serial, lineage) = (number(version.serial), short(&version.lineage));
-        let (count, author) = (
-            number(version.resources),
-            version.author.as_deref().unwrap_or(""),
-        );
+        let count = number(version.resources);
+        let author = version.author.as_deref().unwrap_or("");
         let detail = version.error.as_ref().map_or("", |error| &error.message);
         table.row(
             entry.outcome,
@@ -249,25 +229,18 @@ fn history(entry: &Entry, titled: bool) -> String {
 
 /// Stacks that failed alike share one message.
 fn errors(report: &Report, terminal: &Terminal) {
-    let checks = report
-        .checks
-        .iter()
-        .filter_map(|check| Some((check.error.as_ref()?, check.name.clone())));
-    let stacks = report
-        .stacks
-        .iter()
-        .filter_map(|entry| Some((entry.error.as_ref()?, entry.id().to_string())));
+    let checks = report.checks.iter();
+    let checks = checks.filter_map(|check| Some((check.error.as_ref()?, check.name.clone())));
+    let stacks = report.stacks.iter();
+    let stacks = stacks.filter_map(|entry| Some((entry.error.as_ref()?, entry.id().to_string())));
     let mut all = grouped(checks.chain(stacks));
-    report
-        .errors
-        .iter()
-        .for_each(|error| _ = all.entry(error).or_default());
+    for error in &report.errors {
+        all.entry(error).or_default();
+    }
     for (error, subjects) in all {
         let colon = if subjects.is_empty() { "" } else { ": " };
-        terminal.line(
-            Label::Error,
-            format_args!("{}{colon}{error}", some_of(&subjects, 3)),
-        );
+        let subjects = some_of(&subjects, 3);
+        terminal.line(Label::Error, format_args!("{subjects}{colon}{error}"));
         if let Some(hint) = &error.hint {
             terminal.line(Label::Hint, hint);
         }

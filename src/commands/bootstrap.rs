@@ -43,10 +43,9 @@ pub fn run(args: &Args) -> Result<Report> {
         if default.address.is_remote() && !paths.contains(&default.id.stack) {
             return Ok(Vec::new());
         }
-        Ok(work_on(
-            &selection.listed(default, Listing::Reachable)?,
-            |target, entry| prepare(repo, target, entry),
-        ))
+        let targets = selection.targets(default, Listing::Reachable, [])?;
+        let prepare = |target: &Target, entry: &mut Entry| prepare(repo, target, entry);
+        Ok(work_on(&targets, prepare))
     });
     report.checks = servers.checks;
 
@@ -71,7 +70,7 @@ pub fn run(args: &Args) -> Result<Report> {
 
 fn prepare(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
     if target.address.is_remote() {
-        let facts = gather(&mut Reader::new(repo, target), Purpose::Read)?;
+        let facts = gather(&mut Reader::unlocked(repo, target), Purpose::Read)?;
         entry.describe_copies(&facts);
         return first_blocking(health(&target.id, &facts), Purpose::Read);
     }
@@ -124,11 +123,10 @@ fn export(
         }?;
     }
     let names: Vec<_> = variables.iter().map(|(name, _)| *name).collect();
-    Ok(if names.is_empty() {
-        format!("none to {shown}")
-    } else {
-        format!("{} to {shown}", names.join(", "))
-    })
+    if names.is_empty() {
+        return Ok(format!("none to {shown}"));
+    }
+    Ok(format!("{} to {shown}", names.join(", ")))
 }
 
 fn is_replaceable(file: &Path) -> Result<bool> {

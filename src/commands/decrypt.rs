@@ -19,7 +19,7 @@ pub fn run(args: &Args) -> Result<Report> {
     let accept = args.accept.verdict(&args.stacks)?;
     Ok(args.stacks.select(repo)?.each_file(|target, entry| {
         let mut transaction = Transaction::begin(repo, target)?;
-        if let Some(stored) = transaction.reader.stored()?.usable()? {
+        if let Some(stored) = transaction.reader.stored()?.not_empty()? {
             return working_copy::decrypt(&mut transaction, stored, accept, entry);
         }
         let found = transaction.reader.plaintext()?;

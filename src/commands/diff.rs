@@ -36,20 +36,18 @@ pub fn run(args: &Args) -> Result<Report> {
             .transpose()
     };
     let sources = [parse(&args.from)?, parse(&args.to)?];
-    let of_one = sources
-        .iter()
-        .flatten()
-        .find(|source| source.is_for_one_stack());
+    let mut named = sources.iter().flatten();
+    let of_one = named.find(|source| source.is_for_one_stack());
     if of_one.is_some() {
         selection.require_one("a file or an id")?;
     }
     let mut report = selection.each_stack(|default| {
         let targets = match of_one.or(sources.iter().flatten().next()) {
             Some(source) => source.targets(&selection, default)?,
-            None => selection.listed(default, Listing::Offline)?,
+            None => selection.targets(default, Listing::Offline, [])?,
         };
         Ok(work_on(&targets, |target, entry| {
-            match sides(&mut Reader::new(repo, target), &sources)? {
+            match sides(&mut Reader::unlocked(repo, target), &sources)? {
                 Some([before, after]) => {
                     compare(before.as_deref(), after.as_deref(), args.show_values, entry)
                 }
@@ -76,49 +74,40 @@ fn sides(
     let (repo, target) = (reader.repo, reader.target);
     let before = match &sources[0] {
         Some(source) => source.read(repo, target)?,
-        None => reader.stored()?.usable()?.cloned(),
+        None => reader.stored()?.not_empty()?.cloned(),
     };
     let after = match &sources[1] {
         Some(source) => source.read(repo, target)?,
         None => match working_copy(reader, before.as_ref())? {
             Some(working) => Some(working),
-            None => reader.stored()?.usable()?.cloned(),
+            None => reader.stored()?.not_empty()?.cloned(),
         },
     };
     let sides = [before, after];
     let lacks = |(source, side): (&Option<Source<'_>>, &Option<Version>)| {
         side.is_none() && !matches!(source, None | Some(Source::Archive(_)))
     };
-    Ok(if sources.iter().zip(&sides).any(lacks) {
-        None
-    } else {
-        Some(sides)
-    })
+    let is_whole = !sources.iter().zip(&sides).any(lacks);
+    Ok(is_whole.then_some(sides))
 }
 
 /// The copy that stands beside the stored state: an errored one, the plaintext, a leftover, or a base that forked.
 fn working_copy(reader: &mut Reader<'_>, stored: Option<&Version>) -> Result<Option<Version>> {
     let (repo, target) = (reader.repo, reader.target);
-    for address in errored(repo, target)?
-        .into_iter()
-        .chain(target.address.plaintext())
-    {
+    let errored = errored(repo, target)?.into_iter();
+    for address in errored.chain(target.address.plaintext()) {
         if let Some(version) = reader.read(&address)?.version() {
             return Ok(Some(version.clone()));
         }
     }
     if target.address.is_remote() {
-        let found = former::leftovers(reader, true)?
-            .into_iter()
-            .map(|copy| copy.found)
-            .collect::<Result<Vec<_>>>()?;
-        return Ok(found
-            .iter()
-            .filter_map(|found| found.version())
-            .max_by_key(|version| version.serial)
-            .cloned());
+        let mut versions = Vec::new();
+        for copy in former::leftovers(reader, former::Reach::Everywhere)? {
+            versions.extend(copy.found?.version().cloned());
+        }
+        return Ok(versions.into_iter().max_by_key(|version| version.serial));
     }
-    let base = repo.stores(target).base(&target.plaintext);
+    let base = repo.base(target);
     Ok(stored.and_then(|stored| base.unmerged(stored, &repo.encryption)))
 }
 
@@ -130,11 +119,10 @@ fn compare(before: Option<&State>, after: Option<&State>, show_values: bool, ent
         (Some(a), Some(b)) => a.same_as(b),
         (a, b) => a.is_none() && b.is_none(),
     };
-    entry.outcome = if same {
-        Outcome::Same
-    } else {
-        Outcome::Differs
-    };
+    entry.outcome = Outcome::Differs;
+    if same {
+        entry.outcome = Outcome::Same;
+    }
     entry.changes = Some(Vec::new());
     if same {
         return;

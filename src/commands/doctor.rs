@@ -32,40 +32,29 @@ struct Examined {
 
 impl Examined {
     fn of(repo: &Repo, target: &Target) -> Option<Self> {
-        let facts = gather(&mut Reader::new(repo, target), Purpose::Verify).ok()?;
+        let facts = gather(&mut Reader::unlocked(repo, target), Purpose::Verify).ok()?;
+        let transit = facts.recipients.iter().flat_map(|all| all.transit_keys());
         Some(Self {
             target: target.clone(),
             findings: health(&target.id, &facts),
             is_encrypted: facts.version(Role::Stored).is_some(),
-            transit: facts
-                .recipients
-                .iter()
-                .flat_map(|all| all.transit_keys().cloned())
-                .collect(),
+            transit: transit.cloned().collect(),
         })
     }
 }
 
 fn examine(selection: &Selection<'_>, report: &mut Report) {
     let (repo, stacks) = (selection.repo, &selection.stacks);
-    let settings = repo
-        .ledger
-        .saved()
-        .and_then(|_| checks::check_lock_paths(repo));
+    let settings = repo.ledger.saved().and(checks::check_lock_paths(repo));
     report.check("settings", settings.map(|()| "valid".into()));
     let all = threads::map(&selection.defaults(), threads::WORKERS, |target| {
         Examined::of(repo, target)
     });
     let all: Vec<_> = all.iter().flatten().collect();
-    let local: Vec<_> = all
-        .iter()
-        .copied()
-        .filter(|state| !state.target.address.is_remote())
-        .collect();
-    report.check(
-        "stacks",
-        none_has(&all, Problem::Shared).and_then(|()| count_stacks(selection)),
-    );
+    let mut local = all.clone();
+    local.retain(|state| !state.target.address.is_remote());
+    let counted = none_has(&all, Problem::Shared).and_then(|()| count_stacks(selection));
+    report.check("stacks", counted);
     let transit: BTreeSet<_> = local.iter().flat_map(|state| &state.transit).collect();
     let recipients =
         none_has(&local, Problem::Unwritable).map(|()| "every Tier 0 stack has a rule".into());
@@ -75,40 +64,27 @@ fn examine(selection: &Selection<'_>, report: &mut Report) {
     let with_vault = checks::uses_vault(repo, stacks) || !transit.is_empty();
     let vault_works = !with_vault || checks::vault(repo, report);
     if with_vault && vault_works {
-        report.check(
-            "vault capabilities",
-            capabilities(selection, &local, &transit),
-        );
+        let paths = capabilities(selection, &local, &transit);
+        report.check("vault capabilities", paths);
     }
     for (server, stacks) in checks::databases(repo, stacks, vault_works, report) {
         check_pooler(&server, report);
         report.check("privileges", privileges(&server, &stacks));
     }
     report.check("ignore rules", ignore_rules(repo, &local));
-    let troubled: Vec<_> = all
-        .iter()
-        .filter(|state| !state.findings.is_empty())
-        .map(|state| &state.target.id)
-        .collect();
+    let troubled = all.iter().filter(|state| !state.findings.is_empty());
+    let troubled: Vec<_> = troubled.map(|state| &state.target.id).collect();
     if !troubled.is_empty() && report.failures().next().is_none() {
-        report.note(
-            "states",
-            Outcome::Warning,
-            format!(
-                "`tgstate status` says what to do about {}",
-                some_of(&troubled, 3)
-            ),
-        );
+        let names = some_of(&troubled, 3);
+        let detail = format!("`tgstate status` says what to do about {names}");
+        report.note("states", Outcome::Warning, detail);
     }
 }
 
 fn none_has(states: &[&Examined], problem: Problem) -> Result<()> {
     for state in states {
-        if let Some(finding) = state
-            .findings
-            .iter()
-            .find(|finding| finding.problem == problem)
-        {
+        let mut findings = state.findings.iter();
+        if let Some(finding) = findings.find(|finding| finding.problem == problem) {
             return Err(finding.error.clone().within(&state.target.id));
         }
     }
@@ -125,17 +101,11 @@ fn count_stacks(selection: &Selection<'_>) -> Result<String> {
         checked.map_err(|error| error.within(&stack.path))?;
     }
     let count = |tier| {
-        selection
-            .stacks
-            .iter()
-            .filter(|stack| stack.tier() == Some(tier))
-            .count()
+        let tiers = selection.stacks.iter().map(|stack| stack.tier());
+        tiers.filter(|own| *own == Some(tier)).count()
     };
-    Ok(format!(
-        "{} in Tier 0, {} in Tier 1",
-        count(Tier::Zero),
-        count(Tier::One)
-    ))
+    let (zero, one) = (count(Tier::Zero), count(Tier::One));
+    Ok(format!("{zero} in Tier 0, {one} in Tier 1"))
 }
 
 fn keys(repo: &Repo, local: &[&Examined], has_transit: bool) -> Result<String> {
@@ -147,11 +117,10 @@ fn keys(repo: &Repo, local: &[&Examined], has_transit: bool) -> Result<String> {
             error!("no age key was found").hint("set SOPS_AGE_KEY_FILE, or run `tgstate init`")
         );
     }
-    let caveat = if has_key {
-        ""
-    } else {
-        "; with no age key, none will while Vault is down"
-    };
+    let mut caveat = "";
+    if !has_key {
+        caveat = "; with no age key, none will while Vault is down";
+    }
     Ok(format!("{opened} encrypted states open{caveat}"))
 }
 
@@ -201,16 +170,12 @@ fn privileges(server: &Server, stacks: &[&Stack]) -> Result<String> {
         statements.extend(server.missing_grants(&pg.table, &pg.creation)?);
     }
     if !statements.is_empty() {
-        let hint = format!(
-            "as an administrator, run:\n{}",
-            Vec::from_iter(statements).join("\n")
-        );
+        let statements = Vec::from_iter(statements).join("\n");
+        let hint = format!("as an administrator, run:\n{statements}");
         return Err(error!("the database role lacks privileges").hint(hint));
     }
-    Ok(format!(
-        "sufficient; {with_history} of {} tables keep history",
-        stacks.len()
-    ))
+    let history = format!("{with_history} of {} tables keep history", stacks.len());
+    Ok(format!("sufficient; {history}"))
 }
 
 fn ignore_rules(repo: &Repo, local: &[&Examined]) -> Result<String> {
@@ -224,10 +189,8 @@ fn ignore_rules(repo: &Repo, local: &[&Examined]) -> Result<String> {
         .filter(|path| !repo.checkout.is_ignored(path))
         .collect();
     if let Some(path) = unignored.iter().find(|path| fs::present(path)) {
-        return Err(
-            error!("git sees the plaintext {}", repo.checkout.show(path))
-                .hint("run `tgstate init`"),
-        );
+        let error = error!("git sees the plaintext {}", repo.checkout.show(path));
+        return Err(error.hint("run `tgstate init`"));
     }
     if unignored.is_empty() {
         return Ok("encrypted files reach git, and plaintexts do not".into());

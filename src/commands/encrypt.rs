@@ -27,12 +27,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
-    let options = WriteOptions {
-        accept: args.accept.verdict(&args.stacks)?,
-        ledger: LedgerUpdate::Enter,
-        reencrypt: Reencrypt::Recipients,
-        ..WriteOptions::default()
-    };
+    let mut options = WriteOptions::new(args.accept.verdict(&args.stacks)?, LedgerUpdate::Enter);
+    options.reencrypt = Reencrypt::Recipients;
     let selection = args.stacks.select(repo)?;
     let report =
         selection.each_file(|target, entry| encrypt(repo, target, options, args.remove, entry));
@@ -48,13 +44,8 @@ fn encrypt(
 ) -> Result<()> {
     let mut transaction = Transaction::begin(repo, target)?;
     let found = transaction.reader.plaintext()?;
-    let get_back = || {
-        format!(
-            "run {} to get the state back",
-            target.id.command("decrypt", "")
-        )
-    };
-    let Some(plaintext) = found.usable().map_err(|error| error.hint(get_back()))? else {
+    let get_back = || target.id.run("decrypt", "") + " to get the state back";
+    let Some(plaintext) = found.not_empty().map_err(|error| error.hint(get_back()))? else {
         return update_recipients(&mut transaction, options, entry);
     };
     transaction.make_private()?;
@@ -80,7 +71,7 @@ fn update_recipients(
         entry.outcome = Outcome::Same;
         return checks::check_reaches_git(repo, target);
     }
-    match transaction.reader.stored()?.usable()? {
+    match transaction.reader.stored()?.not_empty()? {
         Some(stored) => working_copy::encrypt(transaction, stored, options, false, entry),
         None => working_copy::absent(&mut transaction.reader, entry),
     }

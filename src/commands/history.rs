@@ -7,6 +7,7 @@ use super::options::{Stacks, Writing, open_to_read};
 use crate::backend::{HistoryEntry, HistorySource};
 use crate::error::Result;
 use crate::notice::warning;
+use crate::repo::former::Reach;
 use crate::repo::{Entry, Listing, Outcome, Repo, Report, VersionReport, history, work_on};
 use crate::stack::{Pg, Target, Tier};
 use crate::threads;
@@ -43,53 +44,33 @@ pub fn run(args: &Args) -> Result<Report> {
         Err(no_match) => no_match,
     };
     // A stack that is gone still has kept copies and commits.
-    let targets = args
-        .stacks
-        .without_stack(repo)?
-        .map(|(_, targets)| targets)
-        .unwrap_or_default();
+    let named = args.stacks.without_stack(repo)?;
+    let targets = named.map(|(_, targets)| targets).unwrap_or_default();
     let stacks = work_on(&targets, |target, entry| list(repo, target, entry));
-    if stacks
-        .iter()
-        .all(|entry| entry.versions.as_ref().is_none_or(Vec::is_empty))
-    {
+    let mut versions = stacks.iter().flat_map(|entry| &entry.versions);
+    if versions.all(Vec::is_empty) {
         return Err(no_match);
     }
-    Ok(Report {
-        stacks,
-        ..Report::default()
-    })
+    Ok(Report::saving(repo, stacks))
 }
 
 fn list(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
-    let (entries, failures) = history(repo, target, true)?;
-    let mut versions: Vec<_> = entries
-        .iter()
-        .zip(threads::compute(&entries, describe))
-        .collect();
+    let (entries, failures) = history(repo, target, Reach::Everywhere)?;
+    let described = threads::compute(&entries, describe);
+    let mut versions: Vec<_> = entries.iter().zip(described).collect();
     // Sources take a version at different times, so the serial orders them, within lineages by their latest use.
     let mut last_used = HashMap::new();
-    for (index, (listed, version)) in versions
-        .iter()
-        .enumerate()
-        .filter(|(_, (_, version))| version.error.is_none())
-    {
+    let numbered = versions.iter().enumerate();
+    for (index, (listed, version)) in numbered.filter(|(_, (_, it))| it.error.is_none()) {
         // The live row and a commit say that a lineage was in use; a displaced copy says only when that ended.
-        let used = (
-            listed.live,
-            listed.source == HistorySource::Git,
-            listed.time,
-            Reverse(index),
-        );
+        let is_commit = listed.source == HistorySource::Git;
+        let used = (listed.live, is_commit, listed.time, Reverse(index));
         let known = last_used.entry(version.lineage.clone()).or_insert(used);
         *known = used.max(*known);
     }
     versions.sort_by_key(|(listed, version)| {
-        Reverse((
-            listed.live,
-            last_used.get(&version.lineage).copied(),
-            version.serial,
-        ))
+        let used = last_used.get(&version.lineage).copied();
+        Reverse((listed.live, used, version.serial))
     });
     if let Some((_, newest)) = versions.first() {
         (entry.lineage, entry.serial) = (newest.lineage.clone(), newest.serial);
@@ -108,35 +89,30 @@ fn list(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
 fn describe(listed: &HistoryEntry<'_>) -> VersionReport {
     let loaded = (listed.load)(&listed.id);
     let state = loaded.as_ref().ok();
+    let time = jiff::Timestamp::from_second(listed.time).unwrap_or_default();
+    let readable = state.filter(|state| !state.opaque);
     VersionReport {
         id: listed.id.clone(),
         source: listed.source,
         serial: state.map(|state| state.serial),
         lineage: state.map(|state| state.lineage.clone()),
-        time: jiff::Timestamp::from_second(listed.time)
-            .unwrap_or_default()
-            .to_string(),
+        time: time.to_string(),
         author: listed.author.clone(),
-        resources: state
-            .filter(|state| !state.opaque)
-            .map(|state| state.parts().instances().count()),
+        resources: readable.map(|state| state.parts().instances().count()),
         error: loaded.err(),
     }
 }
 
 pub fn switch(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
-    Ok(args
-        .stacks
-        .select(repo)?
-        .only(Tier::One)
-        .each_stack(|default| {
-            let pg = default.stack.as_ref().and_then(|stack| stack.pg());
-            let outcome = pg.map_or(Ok(Outcome::Skipped), |pg| {
-                switch_table(repo, pg, args.enable)
-            })?;
-            Ok(vec![Entry::new(default).with(outcome)])
-        }))
+    let selection = args.stacks.select(repo)?.only(Tier::One);
+    Ok(selection.each_stack(|default| {
+        let outcome = match default.stack.as_ref().and_then(|stack| stack.pg()) {
+            Some(pg) => switch_table(repo, pg, args.enable)?,
+            None => Outcome::Skipped,
+        };
+        Ok(vec![Entry::new(default).with(outcome)])
+    }))
 }
 
 fn switch_table(repo: &Repo, pg: &Pg, enable: bool) -> Result<Outcome> {
@@ -156,9 +132,8 @@ fn switch_table(repo: &Repo, pg: &Pg, enable: bool) -> Result<Outcome> {
             }
         })?;
     }
-    Ok(if enable {
-        Outcome::Enabled
-    } else {
-        Outcome::Disabled
-    })
+    if enable {
+        return Ok(Outcome::Enabled);
+    }
+    Ok(Outcome::Disabled)
 }

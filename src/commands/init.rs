@@ -42,10 +42,8 @@ pub fn run(args: &Args) -> Result<Report> {
     for target in &targets {
         existing.extend(Encryption::listed_recipients(target)?.map(|listed| (target, listed)));
     }
-    let mut setup = Setup {
-        repo,
-        report: Report::saving(repo, Vec::new()),
-    };
+    let report = Report::saving(repo, Vec::new());
+    let mut setup = Setup { repo, report };
     setup.settings(transit_pattern(repo, &existing))?;
     setup.rules(existing.iter().map(|(_, listed)| listed))?;
     setup.git_files(&targets)?;
@@ -61,13 +59,9 @@ fn transit_pattern(repo: &Repo, existing: &[(&Target, Recipients)]) -> Option<St
         let named = rule
             .ok()
             .flatten()
-            .map(|rule| rule.names())
-            .unwrap_or_default();
-        for key in listed
-            .transit_keys()
-            .map(ToString::to_string)
-            .filter(|key| !named.contains(key))
-        {
+            .map_or(BTreeSet::new(), |rule| rule.names());
+        let listed = listed.transit_keys().map(ToString::to_string);
+        for key in listed.filter(|key| !named.contains(key)) {
             if let Some((before, after)) = key.rsplit_once(target.stack.as_ref()?.name())
                 && before.contains("/keys/")
                 && !after.contains('/')
@@ -97,11 +91,10 @@ struct Setup<'a> {
 
 impl Setup<'_> {
     fn append(&mut self, path: &Path, text: &str, detail: String) -> Result<()> {
-        let outcome = if path.exists() {
-            Outcome::Extended
-        } else {
-            Outcome::Created
-        };
+        let mut outcome = Outcome::Created;
+        if path.exists() {
+            outcome = Outcome::Extended;
+        }
         self.report
             .note(&self.repo.checkout.show(path), outcome, detail);
         if self.repo.dry_run {
@@ -135,13 +128,8 @@ impl Setup<'_> {
     }
 
     fn rules<'r>(&mut self, existing: impl Iterator<Item = &'r Recipients>) -> Result<()> {
-        let found = self
-            .repo
-            .checkout
-            .root
-            .ancestors()
-            .map(|dir| dir.join(RULES_FILE))
-            .find(|file| file.exists());
+        let dirs = self.repo.checkout.root.ancestors();
+        let found = dirs.map(|dir| dir.join(RULES_FILE)).find(|it| it.exists());
         if let Some(file) = env::var("SOPS_CONFIG").map(Into::into).or(found) {
             self.report
                 .note(&self.repo.checkout.show(&file), Outcome::Kept, "");
@@ -151,32 +139,22 @@ impl Setup<'_> {
         let own = match identities.public_keys().into_iter().next() {
             Some(key) => key,
             None if identities.exist() => {
-                return Err(
-                    error!("your age key does not show its recipient").hint(format!(
-                        "write {RULES_FILE} by hand, and run `tgstate init` again"
-                    )),
-                );
+                let hint = format!("write {RULES_FILE} by hand, and run `tgstate init` again");
+                return Err(error!("your age key does not show its recipient").hint(hint));
             }
             None => self.new_key()?,
         };
         // A file's own list proves nothing, so it is shown and not adopted.
-        let others: BTreeSet<_> = existing
-            .flat_map(Recipients::age_keys)
-            .filter(|key| *key != own)
-            .collect();
+        let mut others: BTreeSet<_> = existing.flat_map(Recipients::age_keys).collect();
+        others.retain(|key| *key != own);
         if !others.is_empty() {
-            warning!(
-                "existing files also list {}; add those whom you trust to {RULES_FILE}",
-                Vec::from_iter(others).join(", ")
-            );
+            let others = Vec::from_iter(others).join(", ");
+            warning!("existing files also list {others}; add those whom you trust to {RULES_FILE}");
         }
         let text =
             format!("creation_rules:\n  - path_regex: '\\.tfstate(\\.enc)?$'\n    age: {own}\n");
-        self.append(
-            &self.repo.checkout.root.join(RULES_FILE),
-            &text,
-            format!("encrypts to {own}; add your colleagues and an offline key"),
-        )
+        let detail = format!("encrypts to {own}; add your colleagues and an offline key");
+        self.append(&self.repo.checkout.path(RULES_FILE), &text, detail)
     }
 
     #[expect(
@@ -198,20 +176,13 @@ impl Setup<'_> {
         if !self.repo.dry_run {
             fs::create_dirs(fs::parent(&path), 0o700)?;
             self.repo.checkout.ensure_file_ignored(&path)?;
-            fs::write(
-                &path,
-                &format!(
-                    "# public key: {public}\n{}\n",
-                    key.to_string().expose_secret()
-                ),
-                fs::PRIVATE,
-            )?;
+            let secret = key.to_string();
+            let text = format!("# public key: {public}\n{}\n", secret.expose_secret());
+            fs::write(&path, &text, fs::PRIVATE)?;
         }
-        self.report.note(
-            &self.repo.checkout.show(&path),
-            Outcome::Created,
-            "your age key; back it up, since nothing else opens the state",
-        );
+        let name = self.repo.checkout.show(&path);
+        let detail = "your age key; back it up, since nothing else opens the state";
+        self.report.note(&name, Outcome::Created, detail);
         Ok(public)
     }
 
@@ -221,19 +192,16 @@ impl Setup<'_> {
         ignored.extend([".terraform/".into(), format!("{CACHE}/")]);
         let mut attributes = IndexSet::from(["*.tfstate.enc diff=tgstate".to_owned()]);
         let mut is_blocked = false;
-        for target in targets
-            .iter()
-            .filter(|target| !target.is_in_cache() && target.plaintext.starts_with(&checkout.root))
-        {
+        let is_inside =
+            |it: &&Target| !it.is_in_cache() && it.plaintext.starts_with(&checkout.root);
+        for target in targets.iter().filter(is_inside) {
             let name = fs::name(&target.plaintext);
             if !name.ends_with(".tfstate") {
                 ignored.extend(checkout.own_patterns(&target.plaintext));
                 attributes.insert(format!("{}.enc diff=tgstate", name.replace(' ', "?")));
             }
-            is_blocked |= checkout
-                .ignore
-                .own_rule(&target.encrypted_file(), false)
-                .is_some();
+            let file = target.encrypted_file();
+            is_blocked |= checkout.ignore.own_rule(&file, false).is_some();
         }
         ignored.extend(is_blocked.then(|| "!*.tfstate.enc".into()));
         self.add_lines(".gitignore", ignored)?;
@@ -267,18 +235,11 @@ impl Setup<'_> {
             _ => "tgstate".into(),
         };
         if !self.repo.dry_run {
-            git.run(&[
-                "config",
-                "--local",
-                KEY,
-                &format!("{} textconv", shell_words::quote(&program)),
-            ])?;
+            let command = format!("{} textconv", shell_words::quote(&program));
+            git.run(&["config", "--local", KEY, &command])?;
         }
-        self.report.note(
-            "git config",
-            Outcome::Extended,
-            format!("{KEY}, so that `git diff` shows a summary"),
-        );
+        let detail = format!("{KEY}, so that `git diff` shows a summary");
+        self.report.note("git config", Outcome::Extended, detail);
         Ok(())
     }
 }

@@ -15,8 +15,6 @@ pub fn run(stacks: &Stacks) -> Result<Report> {
         Some(target) => Entry::new(&target),
         None => Entry::without_state(stack, workspace),
     };
-    Ok(Report {
-        stacks: stacks.select(repo)?.stacks.iter().map(entry).collect(),
-        ..Report::default()
-    })
+    let entries = stacks.select(repo)?.stacks.iter().map(entry).collect();
+    Ok(Report::saving(repo, entries))
 }

@@ -1,5 +1,5 @@
 //! `merge`: combine the copies of a state that have forked: the sides of a git conflict, a plaintext and its
-//! encrypted file, or a row and a file that was applied after the migration.
+//! encrypted file, or a state and a file that was applied at its former address.
 //!
 //! The whole result is worked out before anything is written.
 
@@ -13,10 +13,9 @@ use crate::git::Stages;
 use crate::model::{Address, Found, Version};
 use crate::notice::{note, warning};
 use crate::records::{Reencrypt, ledger};
-use crate::repo::{
-    Entry, HISTORY_DEPTH, LedgerUpdate, Listing, Outcome, Removal, Repo, Report, Transaction,
-    WriteOptions, add_origin, former, history, trace, work_on,
-};
+use crate::repo::former::{self, Reach};
+use crate::repo::{Entry, LedgerUpdate, Listing, Outcome, Removal, Repo, Report, Transaction};
+use crate::repo::{HISTORY_DEPTH, WriteOptions, add_origin, checks, history, trace, work_on};
 use crate::stack::Target;
 use crate::state::merge::{self, Merged, Side, Takes};
 use crate::state::{Relation, relation};
@@ -52,28 +51,23 @@ fn take(text: &str) -> Result<(String, Side), &'static str> {
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
     let (selection, git) = (args.stacks.select(repo)?, repo.checkout.git.as_ref());
-    let unmerged = git
-        .map(|git| git.unmerged())
-        .transpose()?
-        .unwrap_or_default();
+    let unmerged = git.map_or(Ok(HashMap::new()), |git| git.unmerged())?;
     let (takes, resolved) = (args.take.iter().cloned().collect(), Mutex::new(Vec::new()));
     if let Some(stages @ [_, Some(_), Some(_)]) = unmerged.get(&repo.ledger.path) {
         merge_ledger(repo, stages)?;
         lock(&resolved).push(repo.ledger.path.clone());
     }
     let mut report = selection.each_stack(|default| {
-        let mut entries = work_on(
-            &selection.listed(default, Listing::Offline)?,
-            |target, entry| {
-                let merge = Merge {
-                    repo,
-                    target,
-                    takes: &takes,
-                };
-                lock(&resolved).extend(merge.run(&unmerged, entry)?);
-                Ok(())
-            },
-        );
+        let targets = selection.targets(default, Listing::Offline, [])?;
+        let mut entries = work_on(&targets, |target, entry| {
+            let merge = Merge {
+                repo,
+                target,
+                takes: &takes,
+            };
+            lock(&resolved).extend(merge.run(&unmerged, entry)?);
+            Ok(())
+        });
         entries.retain(|entry| entry.outcome != Outcome::Skipped);
         Ok(entries)
     });
@@ -89,12 +83,11 @@ pub fn run(args: &Args) -> Result<Report> {
 }
 
 fn merge_ledger(repo: &Repo, stages: &Stages) -> Result<()> {
-    let [base, ours, theirs] = stages
-        .each_ref()
-        .map(|blob| match (blob, &repo.checkout.git) {
-            (Some(blob), Some(git)) => ledger::parse(&git.blob(blob)?),
-            _ => Ok(ledger::Entries::new()),
-        });
+    let read = |blob: &Option<String>| match (blob, &repo.checkout.git) {
+        (Some(blob), Some(git)) => ledger::parse(&git.blob(blob)?),
+        _ => Ok(ledger::Entries::new()),
+    };
+    let [base, ours, theirs] = stages.each_ref().map(read);
     Transaction::replace_ledger(repo, ledger::merge(&base?, &ours?, &theirs?)?)?;
     note!("merged {}", ledger::FILE);
     Ok(())
@@ -107,32 +100,25 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
-    /// Returns the file whose git conflict it has ended.
-    fn run(
-        &self,
-        unmerged: &HashMap<PathBuf, Stages>,
-        entry: &mut Entry,
-    ) -> Result<Option<PathBuf>> {
+    /// Returns the files whose git conflicts it has ended.
+    fn run(&self, unmerged: &HashMap<PathBuf, Stages>, entry: &mut Entry) -> Result<Vec<PathBuf>> {
         let mut transaction = Transaction::begin(self.repo, self.target)?;
         let file = self.target.encrypted_file();
         let stages = unmerged.get(&file).cloned().unwrap_or_default();
         let conflict = self.combine_sides(&mut transaction, &stages)?;
-        let ends_conflict = if self.target.address.is_remote()
-            && self.plan_into_row(&mut transaction, conflict.as_ref())?
-        {
-            unmerged.contains_key(&file)
-        } else if self.plan_files(&mut transaction, conflict.as_ref())? {
-            conflict.is_some()
-        } else {
-            entry.outcome = if self.target.address.is_remote() {
-                Outcome::Skipped
-            } else {
-                Outcome::New
-            };
-            return Ok(None);
-        };
+        let mut files = self.plan_leftovers(&mut transaction, conflict.as_ref())?;
+        if files.is_empty() && !self.plan_files(&mut transaction, conflict.as_ref())? {
+            entry.outcome = Outcome::New;
+            if self.target.address.is_remote() {
+                entry.outcome = Outcome::Skipped;
+            }
+            return Ok(files);
+        }
         entry.conclude(transaction.commit()?, Outcome::Merged);
-        Ok(ends_conflict.then_some(file))
+
+        files.extend(conflict.map(|_| file));
+        files.retain(|file| unmerged.contains_key(file));
+        Ok(files)
     }
 
     fn files(&self) -> [Address; 2] {
@@ -140,62 +126,40 @@ impl Merge<'_> {
     }
 
     /// Merges the sides of a git conflict on the encrypted file, and has one of them stand in for that file.
-    fn combine_sides(
-        &self,
-        transaction: &mut Transaction<'_>,
-        stages: &Stages,
-    ) -> Result<Option<Version>> {
+    fn combine_sides(&self, tx: &mut Transaction<'_>, stages: &Stages) -> Result<Option<Version>> {
         let (Some(git), [base, Some(ours), Some(theirs)]) = (&self.repo.checkout.git, stages)
         else {
             return Ok(None);
         };
         let read = |blob, label| self.repo.encryption.open_stored(git.blob(blob)?, label);
         let (ours, theirs) = (read(ours, "our side")?, read(theirs, "their side")?);
-        let base = base
-            .as_ref()
-            .and_then(|blob| read(blob, "the merge base").ok());
+        let base = base.as_ref().and_then(|id| read(id, "the merge base").ok());
         let merged = self.combine(&ours, &theirs, base)?;
         let [file, _] = self.files();
-        let as_found = transaction.reader.read(&file).unwrap_or(Found::Nothing);
-        transaction.keep([&ours, &theirs].into_iter().chain(as_found.version()));
+        let as_found = tx.reader.read(&file).unwrap_or(Found::Nothing);
+        tx.keep([&ours, &theirs].into_iter().chain(as_found.version()));
         // That is the side with the newer data key, so that a merge never undoes a rekey.
         let key_age = |side: &Version| Some(side.encrypted.as_ref()?.record.as_ref()?.key_created);
-        let stand_in = if key_age(&theirs) > key_age(&ours) {
-            theirs
-        } else {
-            ours
-        };
-        transaction
-            .reader
-            .assume(&file, Ok(Found::State(stand_in.into())));
+        let stand_in = std::cmp::max_by_key(theirs, ours, key_age);
+        tx.reader.assume(&file, Ok(Found::of(stand_in)));
         Ok(Some(merged))
     }
 
     /// Plans to give the encrypted file and the plaintext the work of both. Returns whether there is such a file.
-    fn plan_files(
-        &self,
-        transaction: &mut Transaction<'_>,
-        conflict: Option<&Version>,
-    ) -> Result<bool> {
-        let [file, plaintext] = self.files();
-        let found = transaction
-            .reader
-            .read(&file)
-            .map_err(|error| match error.kind {
-                Kind::Corrupt => error.hint(format!(
-                    "if git no longer has both sides, run {}",
-                    self.target.id.command("history", "")
-                )),
-                _ => error,
-            })?;
-        let Some(stored) = conflict.or(found.usable()?) else {
+    fn plan_files(&self, tx: &mut Transaction<'_>, conflict: Option<&Version>) -> Result<bool> {
+        let ([file, plaintext], history) = (self.files(), self.target.id.run("history", ""));
+        let found = tx.reader.read(&file).map_err(|error| match error.kind {
+            Kind::Corrupt => error.hint(format!("if git no longer has both sides, {history}")),
+            _ => error,
+        })?;
+        let Some(stored) = conflict.or(found.not_empty()?) else {
             return Ok(false);
         };
-        let working = transaction.reader.read(&plaintext)?;
-        let base = self.repo.stores(self.target).base(&self.target.plaintext);
+        let (working, base) = (tx.reader.read(&plaintext)?, self.repo.base(self.target));
+        let has_forked = |base: &Version| relation(stored, base) == Relation::Diverged;
         let forked_base = || {
             base.unmerged(stored, &self.repo.encryption)
-                .filter(|base| relation(stored, base) == Relation::Diverged)
+                .filter(has_forked)
         };
         let merged = match working.version().cloned().or_else(forked_base) {
             Some(ours) => self.combine(&ours, stored, None)?,
@@ -208,28 +172,40 @@ impl Merge<'_> {
         if conflict.is_some() {
             options.reencrypt = Reencrypt::Always;
         }
-        transaction.put_at(&file, &merged, options)?;
+        tx.put_at(&file, &merged, options)?;
         if !working.is_nothing() {
-            transaction.put_at(&plaintext, &merged, WriteOptions::default())?;
+            tx.put_at(&plaintext, &merged, WriteOptions::default())?;
         }
         Ok(true)
     }
 
-    /// Plans to merge the files of a migrated state into its row, and to remove them. Returns whether there are both.
-    fn plan_into_row(
+    /// Plans to merge the files at former addresses into the state, and to remove them. Returns those files.
+    fn plan_leftovers(
         &self,
-        transaction: &mut Transaction<'_>,
+        tx: &mut Transaction<'_>,
         conflict: Option<&Version>,
-    ) -> Result<bool> {
-        let leftovers = former::leftovers(&mut transaction.reader, false)?;
-        if leftovers.is_empty() {
-            return Ok(false);
+    ) -> Result<Vec<PathBuf>> {
+        let (repo, target) = (self.repo, self.target);
+        let mut leftovers = former::leftovers(&mut tx.reader, Reach::Files)?;
+        if leftovers.is_empty() || conflict.is_some() && !target.address.is_remote() {
+            return Ok(Vec::new());
         }
-        let Some(mut merged) = transaction.reader.state()? else {
-            return Ok(false);
+        let Some(mut merged) = tx.reader.state()? else {
+            return Ok(Vec::new());
         };
-        add_origin(self.repo, self.target, &mut merged);
+        if !target.address.is_remote() {
+            leftovers.retain(|copy| {
+                copy.version()
+                    .is_some_and(|it| it.lineage == merged.lineage)
+            });
+        }
+        if leftovers.is_empty() {
+            return Ok(Vec::new());
+        }
+        checks::check_unshared(repo, target)?;
+        add_origin(repo, target, &mut merged);
         let mut copies = Vec::from_iter(conflict.cloned());
+        copies.extend(tx.reader.plaintext()?.real().cloned());
         for copy in &leftovers {
             copies.extend(copy.found.clone()?.real().cloned());
         }
@@ -237,18 +213,13 @@ impl Merge<'_> {
         for copy in &copies {
             merged = self.combine(copy, &merged, None)?;
         }
-        transaction.put(
-            &merged,
-            WriteOptions {
-                ledger: LedgerUpdate::Raise,
-                ..WriteOptions::default()
-            },
-            false,
-        )?;
+        tx.put(&merged, WriteOptions::new(None, LedgerUpdate::Raise))?;
+        let mut files = Vec::new();
         for copy in &leftovers {
-            transaction.remove(&copy.address, Removal::ContainedIn(&merged))?;
+            tx.remove(&copy.address, Removal::ContainedIn(&merged))?;
+            files.extend(repo.file(&copy.address));
         }
-        Ok(true)
+        Ok(files)
     }
 
     /// The version that holds the work of both: the newer one, or else their merge.
@@ -265,35 +236,28 @@ impl Merge<'_> {
                 return Ok(result);
             }
         }
-        let base = base
-            .filter(|base| base.lineage == ours.lineage)
-            .or_else(|| self.common_ancestor(ours, theirs));
+        let id = &self.target.id;
+        let base = base.filter(|base| base.lineage == ours.lineage);
+        let base = base.or_else(|| self.common_ancestor(ours, theirs));
         if base.is_none() && ours.lineage == theirs.lineage {
             warning!(
-                "{}: no common ancestor is at hand, so an instance that one side lacks is kept",
-                self.target.id
+                "{id}: no common ancestor is at hand, so an instance that one side lacks is kept"
             );
         }
         let hint =
             "keep one side with `--accept` on `encrypt` or `decrypt`, and import what it lacks";
-        match merge::merge(base.as_deref(), ours, theirs, self.takes)
-            .map_err(|error| error.or_hint(hint))?
-        {
-            Merged::Clean(state) => Ok(Version::new(state, "the merged state")),
-            Merged::Conflicts(addresses) => {
-                let take =
-                    |address| format!("--take {}", shell_words::quote(&format!("{address}=ours")));
-                let takes: Vec<_> = addresses.iter().take(3).map(take).collect();
-                let command = self.target.id.command("merge", &takes.join(" "));
-                let hint = format!(
-                    "settle each as ours or theirs, as in {command}; ours is {}, theirs is {}",
-                    ours.label, theirs.label
-                );
-                Err(error!("both sides changed {}", addresses.join(", "))
-                    .refused(Problem::Forked)
-                    .hint(hint))
-            }
-        }
+        let merged = merge::merge(base.as_deref(), ours, theirs, self.takes);
+        let addresses = match merged.map_err(|error| error.or_hint(hint))? {
+            Merged::Clean(state) => return Ok(Version::new(state, "the merged state")),
+            Merged::Conflicts(addresses) => addresses,
+        };
+        let take = |address| format!("--take {}", shell_words::quote(&format!("{address}=ours")));
+        let takes: Vec<_> = addresses.iter().take(3).map(take).collect();
+        let command = id.command("merge", &takes.join(" "));
+        let sides = format!("ours is {}, theirs is {}", ours.label, theirs.label);
+        let hint = format!("settle each as ours or theirs, as in {command}; {sides}");
+        let error = error!("both sides changed {}", addresses.join(", "));
+        Err(error.refused(Problem::Forked).hint(hint))
     }
 
     fn descends(&self, newer: &Version, older: &Version) -> bool {
@@ -303,29 +267,17 @@ impl Merge<'_> {
     /// The newest version at hand that both are known to descend from.
     fn common_ancestor(&self, ours: &Version, theirs: &Version) -> Option<Version> {
         let (repo, target) = (self.repo, self.target);
-        let best = ours
-            .ancestry
-            .ancestors
-            .iter()
-            .find(|id| theirs.ancestry.ancestors.contains(id));
-        let listed = std::iter::once_with(|| history(repo, target, false))
-            .flatten()
-            .flat_map(|(entries, _)| entries);
-        let earlier = listed
-            .take(HISTORY_DEPTH)
-            .flat_map(|entry| (entry.load)(&entry.id));
-        let base = repo
-            .stores(target)
-            .base(&target.plaintext)
-            .version(&repo.encryption);
+        let mut ancestors = ours.ancestry.ancestors.iter();
+        let best = ancestors.find(|id| theirs.ancestry.ancestors.contains(id));
+        let listed = std::iter::once_with(|| history(repo, target, Reach::Files)).flatten();
+        let listed = listed.flat_map(|(entries, _)| entries).take(HISTORY_DEPTH);
+        let earlier = listed.flat_map(|entry| (entry.load)(&entry.id));
         let mut found: Option<Version> = None;
-        for candidate in base.into_iter().chain(earlier) {
+        for candidate in repo.base_version(target).into_iter().chain(earlier) {
             if Some(&candidate.version_id()) == best {
                 return Some(candidate);
             }
-            let is_newer = found
-                .as_ref()
-                .is_none_or(|found| found.serial < candidate.serial);
+            let is_newer = found.as_ref().map(|found| found.serial) < Some(candidate.serial);
             if is_newer && self.descends(ours, &candidate) && self.descends(theirs, &candidate) {
                 found = Some(candidate);
             }

@@ -33,10 +33,8 @@ pub struct Stacks {
 
 impl Stacks {
     pub fn select<'a>(&self, repo: &'a Repo) -> Result<Selection<'a>> {
-        let mut selection = Selection::new(
-            repo,
-            repo.finder.select(&repo.checkout.cwd, &self.patterns)?,
-        );
+        let stacks = repo.finder.select(&repo.checkout.cwd, &self.patterns)?;
+        let mut selection = Selection::new(repo, stacks);
         selection.named = !self.patterns.is_empty();
         selection.workspace.clone_from(&self.workspace);
         Ok(selection)

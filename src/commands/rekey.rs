@@ -5,7 +5,8 @@ use crate::error::Result;
 use crate::model::{Address, Version};
 use crate::records::Reencrypt;
 use crate::repo::{
-    Entry, Listing, Outcome, Repo, Report, Transaction, WriteOptions, work_on, working_copy,
+    Entry, LedgerUpdate, Listing, Outcome, Repo, Report, Transaction, WriteOptions, work_on,
+    working_copy,
 };
 use crate::stack::Target;
 
@@ -23,7 +24,7 @@ pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
     let selection = args.stacks.select(repo)?;
     let report = selection.each_stack(|default| {
-        let mut targets = selection.listed(default, Listing::Offline)?;
+        let mut targets = selection.targets(default, Listing::Offline, [])?;
         // A Tier 1 stack that is not migrated yet has files too.
         targets.retain(|target| {
             !target.address.is_remote() || crate::fs::present(&target.encrypted_file())
@@ -39,17 +40,12 @@ fn rekey(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
     let mut transaction = Transaction::begin(repo, target)?;
     let address = Address::encrypted(&repo.checkout.root, &target.plaintext);
     let found = transaction.reader.read(&address)?;
-    let Some(old) = found.usable()? else {
+    let Some(old) = found.not_empty()? else {
         return working_copy::absent(&mut transaction.reader, entry);
     };
-    transaction.put_at(
-        &address,
-        old,
-        WriteOptions {
-            reencrypt: Reencrypt::Rekey,
-            ..WriteOptions::default()
-        },
-    )?;
+    let mut options = WriteOptions::new(None, LedgerUpdate::Leave);
+    options.reencrypt = Reencrypt::Rekey;
+    transaction.put_at(&address, old, options)?;
     entry.conclude(transaction.commit()?, Outcome::Rekeyed);
 
     let listed = |version: &Version| Some(version.encrypted.as_ref()?.envelope.recipients());
@@ -57,19 +53,13 @@ fn rekey(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
         return Ok(());
     };
     // With Vault down, the file may have fewer recipients than the settings.
-    let after = match transaction
-        .reader
-        .read(&address)?
-        .version()
-        .and_then(listed)
-    {
+    let new = transaction.reader.read(&address)?;
+    let after = match new.version().and_then(listed) {
         Some(after) if !repo.dry_run => after,
         _ => repo.encryption.recipients(target)?,
     };
-    for (verb, names) in [
-        ("gained", after.beyond(&before)),
-        ("lost", before.beyond(&after)),
-    ] {
+    let (gained, lost) = (after.beyond(&before), before.beyond(&after));
+    for (verb, names) in [("gained", gained), ("lost", lost)] {
         if !names.is_empty() {
             entry.remark(format!("{verb} access: {}", names.join(", ")));
         }

@@ -1,13 +1,13 @@
 //! `restore`: bring a state back from a backup, a file, git or the history.
 
 use super::options::{Accept, Commit, Stacks, Writing};
-use crate::error::{Against, Error, Kind, Problem, Result, error};
-use crate::model::{StateId, Version};
+use crate::error::{Against, Kind, Problem, Result, error};
+use crate::model::{Address, Found, StateId, Version};
 use crate::records::ManifestEntry;
 use crate::repo::{
-    Archive, Entry, LedgerUpdate, Outcome, Removal, Repo, Report, Selection, Source, StateName,
-    Transaction, WriteOptions, checks, recorded, work_on,
+    Archive, Entry, LedgerUpdate, Outcome, Reader, Removal, Repo, Report, Selection,
 };
+use crate::repo::{Source, StateName, Transaction, WriteOptions, checks, recorded, work_on};
 use crate::stack::Target;
 use crate::state::Verdict;
 use crate::threads;
@@ -35,11 +35,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
-    let options = WriteOptions {
-        accept: args.accept.verdict(&args.stacks)?,
-        ledger: LedgerUpdate::Raise,
-        ..WriteOptions::default()
-    };
+    let options = WriteOptions::new(args.accept.verdict(&args.stacks)?, LedgerUpdate::Raise);
     let mut restore = Restore {
         repo,
         args,
@@ -49,27 +45,22 @@ pub fn run(args: &Args) -> Result<Report> {
     let mut report = match args.stacks.select(repo) {
         Ok(selection) => restore.stacks(&selection)?,
         Err(no_match) => {
-            let Some((name, targets)) = args.stacks.without_stack(repo)? else {
+            // Only what this clone has kept under that name shows that it is no typing error.
+            let named = args.stacks.without_stack(repo)?;
+            let (Some((name, targets)), Source::History(_)) = (named, &restore.source) else {
                 return Err(no_match);
             };
             if !matches!(name, StateName::Stack(_)) {
                 restore.options.ledger = LedgerUpdate::Leave;
             }
-            // Only what this clone has kept under that name shows that it is no typing error.
-            if !matches!(restore.source, Source::History(_)) {
-                return Err(no_match);
-            }
-            Report::saving(
-                repo,
-                work_on(&targets, |target, entry| restore.state(target, entry)),
-            )
+            let entries = work_on(&targets, |target, entry| restore.state(target, entry));
+            Report::saving(repo, entries)
         }
     };
     if !matches!(restore.source, Source::Errored) && report.all_are(&[Outcome::Skipped]) {
         let error = error!("`{}` holds no state of these stacks", args.from);
-        report
-            .errors
-            .push(error.hint("`tgstate history STACK` lists what can be restored"));
+        let hint = "`tgstate history STACK` lists what can be restored";
+        report.errors.push(error.hint(hint));
     }
     Ok(args.commit.finish(repo, report, "restore state"))
 }
@@ -108,14 +99,9 @@ impl Restore<'_> {
         if let Some(backup) = self.backup()
             && selection.is_whole_repository()
         {
-            let restored = threads::map(backup.entries(), threads::WORKERS, |listed| {
-                self.unclaimed(backup, listed)
-            });
-            for entries in restored {
-                match entries {
-                    Ok(entries) => report.stacks.extend(entries),
-                    Err(error) => report.errors.push(error),
-                }
+            let restore = |listed: &ManifestEntry| self.unclaimed(backup, listed);
+            for entries in threads::map(backup.entries(), threads::WORKERS, restore) {
+                report.add(entries);
             }
         }
         Ok(report)
@@ -126,24 +112,26 @@ impl Restore<'_> {
         let Some(version) = self.source.read(self.repo, target)? else {
             return self.skip(target, entry);
         };
-        match self.write(target, version, entry) {
-            // Tier 0 lives in git, and has usually moved on since the backup that rebuilds a database.
-            Err(error)
-                if error.kind == Kind::Refused(Problem::Behind(Against::State))
-                    && self.backup().is_some()
-                    && self.args.stacks.patterns.is_empty()
-                    && !target.address.is_remote() =>
-            {
-                entry.outcome = Outcome::Skipped;
-                entry.remark("newer than the backup");
-                Ok(())
-            }
-            result => result.map_err(with_hint),
+        let Err(error) = self.write(target, version, entry) else {
+            return Ok(());
+        };
+        // Tier 0 lives in git, and has usually moved on since the backup that rebuilds a database.
+        let is_rebuild = self.backup().is_some() && self.args.stacks.patterns.is_empty();
+        let has_moved_on = error.kind == Kind::Refused(Problem::Behind(Against::State));
+        if is_rebuild && has_moved_on && !target.address.is_remote() {
+            entry.outcome = Outcome::Skipped;
+            entry.remark("newer than the backup");
+            return Ok(());
         }
+        Err(Verdict::hint(error, |verdict| {
+            format!(
+                "with the stack named, `--accept {verdict}` goes ahead, and keeps whatever it displaces"
+            )
+        }))
     }
 
     fn skip(&self, target: &Target, entry: &mut Entry) -> Result<()> {
-        let from = &self.args.from;
+        let (repo, from) = (self.repo, &self.args.from);
         entry.outcome = Outcome::Skipped;
         entry.remark(match self.source {
             Source::Errored => "no errored state".into(),
@@ -151,33 +139,42 @@ impl Restore<'_> {
         });
         // Restoring a whole database must not pass over a state that stays lost.
         if self.backup().is_some()
-            && recorded::entry(self.repo, target)?.is_some()
-            && self
-                .repo
-                .backend(target, &target.address)
-                .read(false)?
-                .version()
-                .is_none()
+            && recorded::entry(repo, target)?.is_some()
+            && Reader::unlocked(repo, target).stored()?.version().is_none()
         {
-            return Err(error!("the state is missing, and {from} does not have it")
-                .refused(Problem::Missing));
+            let error = error!("the state is missing, and {from} does not have it");
+            return Err(error.refused(Problem::Missing));
         }
         Ok(())
     }
 
-    fn write(&self, target: &Target, version: Version, entry: &mut Entry) -> Result<()> {
+    fn write(&self, target: &Target, mut version: Version, entry: &mut Entry) -> Result<()> {
         let errored = self.source.errored(self.repo, target)?;
-        let mut transaction = Transaction::begin(self.repo, target)?;
+        let (mut transaction, mut options) = (Transaction::begin(self.repo, target)?, self.options);
         entry.describe(&version);
-        let (version, rollback) = self.on_top(&mut transaction, version, entry)?;
-        transaction.put(
-            &version,
-            WriteOptions {
-                rollback,
-                ..self.options
-            },
-            false,
-        )?;
+        let reader = &mut transaction.reader;
+        let found = [reader.stored()?, reader.plaintext()?];
+        let present = found.iter().filter_map(Found::real);
+        let related = present.clone().filter(|it| it.lineage == version.lineage);
+        // A rollback goes on top of what it replaces, so that it is never mistaken for a stale copy.
+        if let Some(newest) = related.max_by_key(|current| current.serial)
+            && newest.serial >= version.serial
+            && !newest.same_as(&version)
+            && !version.opaque
+        {
+            if options.accept.is_some() && version.with_serial(newest.serial)?.same_as(newest) {
+                version = newest.clone();
+            } else {
+                transaction.check_write(&version, Some(newest), options)?;
+                let recorded = recorded::entry(self.repo, target)?.map_or(0, |entry| entry.serial);
+                let serial = newest.serial.max(recorded).saturating_add(1);
+                entry.remark(format!("serial {} stored as {serial}", version.serial));
+                version = Version::new(version.with_serial(serial)?, &version.label);
+                present.for_each(|current| version.state.add_parent(current));
+                options.rollback = true;
+            }
+        }
+        transaction.put(&version, options)?;
         if let Some(errored) = errored {
             transaction.remove(&errored, Removal::NamedByUser)?;
         }
@@ -185,87 +182,38 @@ impl Restore<'_> {
         Ok(())
     }
 
-    /// A rollback goes on top of what it replaces, so that it is never mistaken for a stale copy. Returns the version
-    /// to write, and whether it is one.
-    fn on_top(
-        &self,
-        transaction: &mut Transaction<'_>,
-        version: Version,
-        entry: &mut Entry,
-    ) -> Result<(Version, bool)> {
-        let found = [
-            transaction.reader.stored()?,
-            transaction.reader.plaintext()?,
-        ];
-        let present = found.iter().filter_map(|found| found.real());
-        let newest = present
-            .clone()
-            .filter(|current| current.lineage == version.lineage)
-            .max_by_key(|current| current.serial);
-        let Some(newest) = newest.filter(|newest| {
-            newest.serial >= version.serial && !newest.same_as(&version) && !version.opaque
-        }) else {
-            return Ok((version, false));
-        };
-        if self.options.accept.is_some() && version.with_serial(newest.serial)?.same_as(newest) {
-            return Ok((newest.clone(), false));
-        }
-        transaction.check_write(&version, Some(newest), self.options)?;
-        let recorded =
-            recorded::entry(self.repo, transaction.reader.target)?.map_or(0, |entry| entry.serial);
-        let serial = newest.serial.max(recorded).saturating_add(1);
-        entry.remark(format!("serial {} stored as {serial}", version.serial));
-        let mut renumbered = Version::new(version.with_serial(serial)?, &version.label);
-        present.for_each(|current| renumbered.state.add_parent(current));
-        Ok((renumbered, true))
-    }
-
     /// Puts back a row of the backup that belongs to no stack of today.
     fn unclaimed(&self, backup: &Archive<'_>, listed: &ManifestEntry) -> Result<Vec<Entry>> {
         let (repo, owners) = (self.repo, self.repo.owners()?);
-        let mut address = listed.address.clone();
-        match &listed.stack {
-            _ if !address.is_remote() => return Ok(Vec::new()),
+        let Address::Row(mut row) = listed.address.clone() else {
+            return Ok(Vec::new());
+        };
+        if let Some(stack) = &listed.stack {
             // The row of a stack that was retired or renamed since stays out, unless the ledger still waits for it.
-            Some(stack) => match repo.ledger.entry(&StateId::new(stack, &listed.workspace))? {
-                Some(entry) if !owners.stacks.contains_key(stack) && entry.address.is_remote() => {
-                    address = entry.address
+            let entry = repo.ledger.entry(&StateId::new(stack, &listed.workspace))?;
+            match entry.map(|entry| entry.address) {
+                Some(Address::Row(recorded)) if !owners.stacks.contains_key(stack) => {
+                    row = recorded
                 }
                 _ => return Ok(Vec::new()),
-            },
-            None => {
-                let beside = listed
-                    .beside
-                    .as_ref()
-                    .and_then(|path| owners.stacks.get(path)?.pg());
-                if let (crate::model::Address::Row(row), Some(pg)) = (&mut address, beside)
-                    && (row.server.is_shared() || row.server == pg.server)
-                {
-                    row.server = pg.server.clone();
-                }
             }
+        } else if let Some(path) = &listed.beside
+            && let Some(pg) = owners.stacks.get(path).and_then(|stack| stack.pg())
+            && (row.server.is_shared() || row.server == pg.server)
+        {
+            row.server = pg.server.clone();
         }
-        let target = StateName::stand_in(repo, &address)?;
+        let target = StateName::stand_in(repo, &Address::Row(row))?;
         if owners.sharing(repo, &target).is_some() {
             return Ok(Vec::new());
         }
         Ok(work_on(&[target], |target, entry| {
-            let Some(version) = backup.read_entry(listed)? else {
-                return Ok(());
-            };
-            let mut transaction = Transaction::begin(repo, target)?;
-            transaction.put(&version, WriteOptions::default(), false)?;
-            entry.conclude(transaction.commit()?, Outcome::Restored);
+            if let Some(version) = backup.read_entry(listed)? {
+                let mut transaction = Transaction::begin(repo, target)?;
+                transaction.put(&version, WriteOptions::default())?;
+                entry.conclude(transaction.commit()?, Outcome::Restored);
+            }
             Ok(())
         }))
     }
-}
-
-fn with_hint(error: Error) -> Error {
-    let Some((verdict, _)) = Verdict::of(&error) else {
-        return error;
-    };
-    error.hint(format!(
-        "with the stack named, `--accept {verdict}` goes ahead, and keeps whatever it displaces"
-    ))
 }

@@ -2,14 +2,13 @@
 
 use super::options::{Commit, Writing};
 use crate::error::{Problem, Result, error};
-use crate::model::{Address, Copy, Role, StateId, Version};
+use crate::model::{Address, Role, StateCopy, StateId, Version};
 use crate::notice;
 use crate::records::KeptCopies;
+use crate::repo::former::{self, Reach};
 use crate::repo::recorded::{self, LedgerChange};
-use crate::repo::{
-    Entry, Listing, Outcome, Removal, Repo, Report, Selection, StateName, Transaction, former,
-    work_on,
-};
+use crate::repo::{Entry, Listing, Outcome, Removal, Repo, Report, Selection};
+use crate::repo::{StateName, Transaction, work_on};
 use crate::stack::{BackendConfig, Target};
 
 #[derive(clap::Args)]
@@ -35,94 +34,53 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
-    let stacks = repo.finder.below(&repo.checkout.root, true)?;
-    if let Some(unknown) = stacks
-        .iter()
-        .find(|stack| matches!(stack.backend, BackendConfig::Unknown(_)))
-    {
-        return Err(error!(
-            "the backend of {} cannot be told, so it may be using that state",
-            unknown.path
-        )
-        .hint("`tgstate list` says why"));
+    let mut stacks = repo.finder.below(&repo.checkout.root, true)?;
+    for stack in &stacks {
+        if let (BackendConfig::Unknown(_), path) = (&stack.backend, &stack.path) {
+            let error =
+                error!("the backend of {path} cannot be told, so it may be using that state");
+            return Err(error.hint("`tgstate list` says why"));
+        }
     }
     let name = StateName::parse(repo, &args.orphan, None)?;
-    let is_named = |path: &String| matches!(&name, StateName::Stack(named) if named == path);
-    let mut selection = Selection::new(
-        repo,
-        stacks
-            .into_iter()
-            .filter(|stack| is_named(&stack.path))
-            .collect(),
-    );
+    stacks.retain(|stack| matches!(&name, StateName::Stack(path) if *path == stack.path));
+    let mut selection = Selection::new(repo, stacks);
     selection.workspace.clone_from(&args.workspace);
+    let retirement = Retirement { repo, args, name };
     let (mut entries, nothing_done) = match selection.defaults().first() {
-        Some(default) => (
-            work_on(
-                &selection.listed(default, Listing::Offline)?,
-                |target, entry| forget_missing(repo, target, entry),
-            ),
-            error!("{} is a stack, and has its state", default.id).refused(Problem::Claimed),
-        ),
+        Some(default) => {
+            let targets = selection.targets(default, Listing::Offline, [])?;
+            let forget = |target: &Target, entry: &mut Entry| retirement.forget(target, entry);
+            let error = error!("{} is a stack, and has its state", default.id);
+            (work_on(&targets, forget), error.refused(Problem::Claimed))
+        }
         None => {
-            let targets = name.targets(repo, args.workspace.as_deref(), Listing::Current)?;
-            (
-                work_on(&targets, |target, entry| {
-                    Retirement {
-                        repo,
-                        args,
-                        name: &name,
-                        target,
-                    }
-                    .run(entry)
-                }),
-                error!("there is no state under `{}`", args.orphan),
-            )
+            let workspace = args.workspace.as_deref();
+            let targets = retirement.name.targets(repo, workspace, Listing::Current)?;
+            let entries = work_on(&targets, |target, entry| retirement.retire(target, entry));
+            (entries, error!("there is no state under `{}`", args.orphan))
         }
     };
     entries.retain(|entry| entry.outcome != Outcome::Skipped);
     if entries.is_empty() {
         return Err(nothing_done.hint("`tgstate status` lists what no stack claims; remove a stack's folder before retiring its state"));
     }
-    Ok(args
-        .commit
-        .finish(repo, Report::saving(repo, entries), "retire state"))
+    let report = Report::saving(repo, entries);
+    Ok(args.commit.finish(repo, report, "retire state"))
 }
 
-/// What git has, and this work tree merely lacks, is not gone.
-fn check_checked_out(repo: &Repo, target: &Target) -> Result<()> {
-    let stack = repo.checkout.path(&target.id.stack);
-    let stack_is_hidden = target.stack.is_none() && repo.checkout.leaves_out(&stack)?;
-    if !stack_is_hidden && !repo.checkout.leaves_out(&target.encrypted_file())? {
-        return Ok(());
+/// What this work tree merely lacks or excludes is not gone.
+fn check_gone(repo: &Repo, target: &Target) -> Result<()> {
+    let (dir, is_orphan) = (repo.stack_dir(target), target.stack.is_none());
+    if is_orphan && dir.is_dir() && repo.finder.is_excluded(&dir) {
+        let error = error!("its folder is still there, and the settings only exclude it");
+        return Err(error.refused(Problem::Claimed).hint("remove the folder"));
     }
-    let error = error!("git still has it, and the sparse checkout only leaves it out");
-    Err(error
-        .refused(Problem::Claimed)
-        .hint("add its folder with `git sparse-checkout add`"))
-}
-
-/// For a stack that still exists, only the memory of a deleted workspace or a lost state can go.
-fn forget_missing(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
-    entry.outcome = Outcome::Skipped;
-    let mut transaction = Transaction::begin(repo, target)?;
-    if transaction.reader.state()?.is_some() {
-        return Ok(());
-    }
-    check_checked_out(repo, target)?;
-    let base = repo
-        .stores(target)
-        .base(&target.plaintext)
-        .version(&repo.encryption);
-    let is_remembered = base.is_some()
-        || recorded::last_write(repo, target, None)?.is_some_and(|last| !last.retired);
-    if is_remembered || recorded::entry(repo, target)?.is_some() {
-        transaction.change_ledger(LedgerChange::Forget(None));
-        transaction.commit()?;
-        entry.outcome = Outcome::Retired;
-        entry.remark("the record of the missing state");
-    } else if !target.id.is_default() {
-        entry.outcome = Outcome::Same;
+    let is_left_out = |path| repo.checkout.leaves_out(path);
+    if is_orphan && is_left_out(&dir)? || is_left_out(&target.encrypted_file())? {
+        let error = error!("git still has it, and the sparse checkout only leaves it out");
+        let hint = "add its folder with `git sparse-checkout add`";
+        return Err(error.refused(Problem::Claimed).hint(hint));
     }
     Ok(())
 }
@@ -130,36 +88,64 @@ fn forget_missing(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()>
 struct Retirement<'a> {
     repo: &'a Repo,
     args: &'a Args,
-    name: &'a StateName,
-    target: &'a Target,
+    name: StateName,
 }
 
 impl Retirement<'_> {
-    fn run(&self, entry: &mut Entry) -> Result<()> {
-        let (repo, target) = (self.repo, self.target);
-        check_checked_out(repo, target)?;
-        let mut transaction = Transaction::begin(repo, target)?;
-        let recorded = recorded::entry(repo, target)?;
-        let mut newest: Option<Version> = None;
-        for copy in self.copies(&mut transaction)? {
-            let version = copy.found?.real().cloned();
-            if let (Some(version), Some(recorded)) = (&version, &recorded)
-                && version.lineage != recorded.lineage
-            {
-                entry.remark(format!("{} has another lineage, and is left", copy.address));
+    /// For a stack that still exists, only the memory of a deleted workspace or a lost state can go.
+    fn forget(&self, target: &Target, entry: &mut Entry) -> Result<()> {
+        let (repo, mut transaction) = (self.repo, Transaction::begin(self.repo, target)?);
+        entry.outcome = Outcome::Skipped;
+        if transaction.reader.state()?.is_some() {
+            return Ok(());
+        }
+        check_gone(repo, target)?;
+        for copy in former::leftovers(&mut transaction.reader, Reach::Everywhere)? {
+            if copy.found.is_err() && self.args.yes {
                 continue;
             }
-            if let Some(version) = &version
-                && copy.address.is_remote()
-            {
-                self.check_row(&copy.address, version)?;
+            let found = copy
+                .found
+                .map_err(|error| error.hint("--yes goes on without it"))?;
+            if found.real().is_some() {
+                let error = error!("the state is not missing, but in {}", copy.address);
+                let hint = target.id.run("migrate", "");
+                return Err(error.refused(Problem::Unmigrated).hint(hint));
             }
-            transaction.remove(&copy.address, Removal::NamedByUser)?;
-            newest = newest
-                .into_iter()
-                .chain(version)
-                .max_by_key(|version| version.serial);
         }
+        let is_remembered = repo.base_version(target).is_some()
+            || recorded::last_write(repo, target)?.is_some_and(|last| !last.retired);
+        if is_remembered || recorded::entry(repo, target)?.is_some() {
+            transaction.change_ledger(LedgerChange::Forget(None));
+            transaction.commit()?;
+            entry.outcome = Outcome::Retired;
+            entry.remark("the record of the missing state");
+        } else if !target.id.is_default() {
+            entry.outcome = Outcome::Same;
+        }
+        Ok(())
+    }
+
+    fn retire(&self, target: &Target, entry: &mut Entry) -> Result<()> {
+        let repo = self.repo;
+        check_gone(repo, target)?;
+        let mut transaction = Transaction::begin(repo, target)?;
+        let lineage = recorded::entry(repo, target)?.map(|entry| entry.lineage);
+        let mut versions = Vec::new();
+        for StateCopy { address, found, .. } in self.copies(&mut transaction, entry)? {
+            if let Some(version) = found?.real() {
+                if lineage.as_ref().is_some_and(|own| *own != version.lineage) {
+                    entry.remark(format!("{address} has another lineage, and is left"));
+                    continue;
+                }
+                if address.is_remote() {
+                    self.check_row(target, &address, version)?;
+                }
+                versions.push(version.clone());
+            }
+            transaction.remove(&address, Removal::NamedByUser)?;
+        }
+        let newest = versions.into_iter().max_by_key(|version| version.serial);
         entry.removed = transaction.commit()?.removed;
         // The entry goes last, since it is what leads a second run to the rest.
         transaction.change_ledger(LedgerChange::Forget(newest.clone()));
@@ -167,70 +153,64 @@ impl Retirement<'_> {
         entry.outcome = Outcome::Retired;
         if let Some(state) = &newest {
             self.describe(state, entry);
-        } else if entry.removed.is_empty() && recorded.is_none() {
-            let was_retired = !repo.stores(target).kept().list()?.is_empty();
-            entry.outcome = if was_retired {
-                Outcome::Same
-            } else {
-                Outcome::Skipped
-            };
+        } else if entry.removed.is_empty() && lineage.is_none() {
+            entry.outcome = Outcome::Same;
+            if repo.stores(target).kept().list()?.is_empty() {
+                entry.outcome = Outcome::Skipped;
+            }
         }
         Ok(())
     }
 
     /// What the name covers, but for what another stack uses.
-    fn copies(&self, transaction: &mut Transaction<'_>) -> Result<Vec<Copy>> {
-        let (repo, target) = (self.repo, self.target);
+    fn copies(
+        &self,
+        transaction: &mut Transaction<'_>,
+        entry: &mut Entry,
+    ) -> Result<Vec<StateCopy>> {
+        let (repo, reader) = (self.repo, &mut transaction.reader);
         let is_stack = matches!(self.name, StateName::Stack(_));
-        let mut copies = if is_stack {
-            former::leftovers(&mut transaction.reader, true)?
-        } else {
-            Vec::new()
-        };
-        copies.extend(target.own_addresses().into_iter().map(|address| Copy {
-            role: Role::Stored,
-            found: transaction.reader.read(&address),
-            address,
-        }));
-        let mut free = Vec::new();
+        let (target, mut copies, mut free) = (reader.target, Vec::new(), Vec::new());
+        if is_stack {
+            copies = former::leftovers(reader, Reach::Everywhere)?;
+        }
+        for address in target.own_addresses() {
+            copies.push(reader.copy(Role::Stored, address));
+        }
         for copy in copies {
-            match repo.owners()?.other_owner(repo, target, &copy.address) {
-                Some((_, owner)) if !is_stack => {
-                    return Err(error!("{} is the state of {owner}", copy.address)
-                        .refused(Problem::Claimed));
-                }
-                Some(_) => {}
-                None => free.push(copy),
+            let Some((_, owner)) = repo.owners()?.true_owner(repo, target, &copy.address)? else {
+                free.push(copy);
+                continue;
+            };
+            let error = error!("{} is the state of {owner}", copy.address);
+            if !is_stack {
+                return Err(error.refused(Problem::Claimed));
+            }
+            if copy.address == target.address {
+                let record =
+                    StateId::new(owner, &target.id.workspace).command("verify", "--record");
+                entry.remark(error.message);
+                entry.hint = Some(format!("{record} enters it under that name"));
             }
         }
         Ok(free)
     }
 
     /// Every branch shares the database, so a row that looks like an orphan here may be in use elsewhere.
-    fn check_row(&self, address: &Address, row: &Version) -> Result<()> {
+    fn check_row(&self, target: &Target, address: &Address, row: &Version) -> Result<()> {
         let (repo, ledger) = (self.repo, self.repo.ledger.saved()?);
-        let of_lineage: Vec<_> = ledger
-            .iter()
-            .filter(|(_, entry)| entry.lineage == row.lineage)
-            .collect();
-        let owners = repo.owners()?;
-        for (id, entry) in of_lineage
-            .iter()
-            .filter(|(id, _)| !owners.gone.contains(&id.stack) && id.stack != self.target.id.stack)
-        {
-            if !entry.address.is_remote()
-                || recorded::is_own_row(repo, self.target, &entry.address)?
+        for (id, entry) in ledger.iter() {
+            let is_live = id.stack != target.id.stack && !repo.owners()?.gone.contains(&id.stack);
+            if is_live
+                && entry.lineage == row.lineage
+                && (!entry.address.is_remote() || recorded::is_own(repo, target, &entry.address)?)
             {
                 let error = error!("{address} has the lineage of {id}").refused(Problem::Claimed);
-                return Err(
-                    error.hint("run `git pull`: another clone may have migrated that stack")
-                );
+                let hint = "run `git pull`: another clone may have migrated that stack";
+                return Err(error.hint(hint));
             }
         }
-        let is_recorded = of_lineage
-            .iter()
-            .any(|(_, entry)| entry.addresses().any(|known| known == address));
-        if is_recorded || self.args.yes || !row.has_objects() {
+        if self.args.yes || !row.has_objects() || recorded::is_known(repo, &row.lineage, address)? {
             return Ok(());
         }
         let count = row.parts().instances().count();
@@ -248,14 +228,10 @@ impl Retirement<'_> {
         entry.describe(state);
         entry.remark(format!("resources: {}", state.parts().instances().count()));
         let from = format!("--from kept-{}", KeptCopies::id(state.id(), state.rounded));
-        let name = if let StateName::Table(_) = self.name {
-            &self.args.orphan
-        } else {
-            &self.target.id.stack
-        };
-        entry.hint = Some(format!(
-            "{} undoes this",
-            StateId::new(name, &self.target.id.workspace).command("restore", &from)
-        ));
+        let mut id = entry.id();
+        if let StateName::Table(_) = self.name {
+            id.stack.clone_from(&self.args.orphan);
+        }
+        entry.hint = Some(format!("{} undoes this", id.command("restore", &from)));
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::options::{Commit, Stacks, Writing};
 use crate::engine::{BackendRecord, Scope, Signals};
 use crate::env;
-use crate::error::Result;
+use crate::error::{Kind, Problem, Result};
 use crate::fs::LockFile;
 use crate::model::{Purpose, StateId};
 use crate::notice::warning;
@@ -21,19 +21,8 @@ use crate::stack::Target;
 use crate::threads::lock;
 
 /// The commands of the engines that take a state lock, as `TF_CLI_ARGS_*` names them.
-const LOCKING: [&str; 11] = [
-    "init",
-    "plan",
-    "apply",
-    "destroy",
-    "import",
-    "refresh",
-    "taint",
-    "untaint",
-    "state_mv",
-    "state_rm",
-    "state_push",
-];
+const LOCKING: &str =
+    "init plan apply destroy import refresh taint untaint state_mv state_rm state_push";
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -58,12 +47,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open_with(args.local_lock)?;
-    let scope = Scope::find(
-        &repo.finder,
-        &repo.checkout.cwd,
-        &args.stacks.patterns,
-        &args.command,
-    )?;
+    let (cwd, patterns) = (&repo.checkout.cwd, &args.stacks.patterns);
+    let scope = Scope::find(&repo.finder, cwd, patterns, &args.command)?;
     // The other stacks are looked at while these wait for Vault and the database.
     let _ = std::thread::Builder::new().spawn(|| repo.owners());
     let run = Run {
@@ -83,17 +68,14 @@ pub fn run(args: &Args) -> Result<Report> {
         report.errors.extend(command.and_then(Result::err));
         return Ok(report);
     }
+    let finish = |code| run.selection.each_stack(|stack| run.finish(stack, code));
     match command.map(|command| locks.renewing(|| signals.supervise(&mut command?))) {
         Some(Ok(code)) => {
-            let finished = run
-                .selection
-                .each_stack(|default| run.finish(default, Some(code)));
-            report = args.commit.finish(repo, finished, UPDATE);
+            report = args.commit.finish(repo, finish(Some(code)), UPDATE);
             report.command_code = Some(code);
         }
         not_started => {
-            run.selection
-                .each_stack(|default| run.finish(default, None));
+            finish(None);
             report.stacks.retain(|entry| entry.error.is_some());
             report.errors.extend(not_started.and_then(Result::err));
         }
@@ -117,137 +99,106 @@ impl Run<'_> {
 
     /// Prepares every workspace, since the command may select another than the one that it is told to use.
     fn prepare(&self, default: &Target) -> Result<Vec<Entry>> {
-        let (purpose, selected) = match self.is_dependency(default) {
-            true => (Purpose::Read, None),
-            false => (
-                Purpose::Write,
-                self.args
-                    .stacks
-                    .workspace
-                    .as_deref()
-                    .or(env::var("TF_WORKSPACE")),
-            ),
-        };
-        let workspaces = match self.selection.workspaces(
-            default,
-            Listing::Current,
-            selected.map(String::from),
-        ) {
+        let (id, named) = (&default.id, self.args.stacks.workspace.as_deref());
+        let (mut purpose, mut selected) = (Purpose::Write, named.or(env::var("TF_WORKSPACE")));
+        if self.is_dependency(default) {
+            (purpose, selected) = (Purpose::Read, None);
+        }
+        let more = selected.map(String::from);
+        let targets = match self.selection.targets(default, Listing::Current, more) {
             // Tier 0 must run with the database down, and then its command says for itself what it cannot read.
             Err(error) if default.address.is_remote() && !self.writes_rows() => {
                 warning!(
-                    "{}: this dependency cannot be checked, and may yield its mock_outputs: {error}",
-                    default.id
+                    "{id}: this dependency cannot be checked, and may yield its mock_outputs: {error}"
                 );
                 return Ok(Vec::new());
             }
-            workspaces => workspaces?,
+            targets => targets?,
         };
-        Ok(work_on(
-            &self.selection.targets(default, workspaces),
-            |target, entry| {
-                let prepared = EngineRun::prepare(self.repo, target, purpose, entry)?;
-                lock(&self.prepared).insert(target.id.clone(), prepared);
-                Ok(())
-            },
-        ))
+        Ok(work_on(&targets, |target, entry| {
+            // A workspace that only another branch has is nothing to a command that is given a different one.
+            let is_other = selected.is_some_and(|name| name != target.id.workspace);
+            let is_foreign = is_other && self.repo.ledger.entry(&target.id)?.is_none();
+            let prepared = match EngineRun::prepare(self.repo, target, purpose, entry) {
+                Err(error) if is_foreign && error.kind == Kind::Refused(Problem::Missing) => {
+                    return Ok(());
+                }
+                prepared => prepared?,
+            };
+            lock(&self.prepared).insert(target.id.clone(), prepared);
+            Ok(())
+        }))
     }
 
     fn writes_rows(&self) -> bool {
-        self.scope
-            .stacks
-            .iter()
-            .any(|stack| stack.pg().is_some() && !self.scope.dependencies.contains(&stack.path))
+        let mut rows = self.scope.stacks.iter().filter(|it| it.pg().is_some());
+        rows.any(|stack| !self.scope.dependencies.contains(&stack.path))
     }
 
     fn command(&self) -> Result<Command> {
         let (repo, prepared) = (self.repo, lock(&self.prepared));
-        let stacks = self.scope.stacks.iter().map(|stack| &**stack);
-        let stacks: Vec<_> = stacks
-            .filter(|stack| of_stack(&prepared, &stack.path).next().is_some())
-            .collect();
+        let mut stacks: Vec<_> = self.scope.stacks.iter().map(|stack| &**stack).collect();
+        stacks.retain(|stack| of_stack(&prepared, &stack.path).next().is_some());
         let variables = checks::variables(repo, &stacks)?;
         // A checkout remembers the connection string, with whatever password it had then.
-        let conn_str = variables
-            .iter()
-            .find(|(name, _)| *name == "PG_CONN_STR")
-            .map(|(_, text)| text.expose());
+        let conn_str = variables.iter().find(|(name, _)| *name == "PG_CONN_STR");
+        let conn_str = conn_str.map(|(_, text)| text.expose());
         for stack in stacks {
-            if !repo.dry_run && of_stack(&prepared, &stack.path).any(|(_, run)| run.state.is_some())
-            {
+            let has_state = of_stack(&prepared, &stack.path).any(|(_, run)| run.state.is_some());
+            if has_state && !repo.dry_run {
                 BackendRecord::remove_outdated(stack, &stack.cache_dirs()?, conn_str)?;
             }
         }
         repo.databases.disconnect();
 
-        let mut command = Command::new(&self.args.command[0]);
-        command
-            .args(&self.args.command[1..])
-            .current_dir(&self.scope.dir)
-            .env("PWD", &self.scope.dir);
-        command.envs(
-            self.args
-                .stacks
-                .workspace
-                .iter()
-                .map(|name| ("TF_WORKSPACE", name)),
-        );
+        let (mut command, dir) = (Command::new(&self.args.command[0]), &self.scope.dir);
+        command.args(&self.args.command[1..]);
+        command.current_dir(dir).env("PWD", dir);
+        if let Some(name) = &self.args.stacks.workspace {
+            command.env("TF_WORKSPACE", name);
+        }
         command.envs(variables.iter().map(|(name, value)| (name, value.expose())));
-        command.envs(lock_timeout_variables(repo.checkout.lock_timeout.timeout));
+        pass_lock_timeout(&mut command, repo.checkout.lock_timeout.timeout);
         let parents = env::var(LockFile::PARENTS).unwrap_or_default();
-        command.env(
-            LockFile::PARENTS,
-            format!("{} {parents}", std::process::id()),
-        );
+        let parents = format!("{} {parents}", std::process::id());
+        command.env(LockFile::PARENTS, parents);
         Ok(command)
     }
 
     /// `code` is `None` if the command never started.
     fn finish(&self, default: &Target, code: Option<u8>) -> Result<Vec<Entry>> {
-        let may_have_written = code.is_some() && !self.is_dependency(default);
-        if default.address.is_remote() && !may_have_written {
+        // A dependency was only read.
+        let only_read = self.is_dependency(default);
+        let code = if only_read { None } else { code };
+        if default.address.is_remote() && code.is_none() {
             return Ok(Vec::new());
         }
         // The command has its own word on a database that is down; a state in a file is what must not go unsaid.
-        Ok(work_on(
-            &self.selection.listed(default, Listing::Reachable)?,
-            |target, entry| {
-                let prepared = lock(&self.prepared).get(&target.id).cloned();
-                match prepared {
-                    _ if may_have_written => prepared.unwrap_or_default().finish(
-                        self.repo,
-                        target,
-                        code == Some(1),
-                        entry,
-                    ),
-                    Some(prepared) => prepared.undo(self.repo, target, entry),
-                    None => Ok(()),
-                }
-            },
-        ))
+        let repo = self.repo;
+        let targets = self.selection.targets(default, Listing::Reachable, [])?;
+        Ok(work_on(&targets, |target, entry| {
+            let prepared = lock(&self.prepared).get(&target.id).cloned();
+            match (code, prepared) {
+                (Some(code), run) => run.unwrap_or_default().finish(repo, target, code, entry),
+                (None, Some(run)) => run.undo(repo, target, entry),
+                (None, None) => Ok(()),
+            }
+        }))
     }
 }
 
 /// Has the engines wait for a lock as long as tgstate would, unless the user has said otherwise.
-fn lock_timeout_variables(timeout: Duration) -> Vec<(String, String)> {
+fn pass_lock_timeout(command: &mut Command, timeout: Duration) {
     let timeout = match (timeout.as_secs(), timeout.subsec_millis()) {
         (seconds @ 1.., 0) if seconds % 60 == 0 => format!("{}m", seconds / 60),
         (seconds, 0) => format!("{seconds}s"),
         _ => format!("{}ms", timeout.as_millis()),
     };
     let is_set = |name: &str| env::var(name).is_some_and(|args| args.contains("-lock-timeout"));
-    let names = LOCKING
-        .map(|verb| format!("TF_CLI_ARGS_{verb}"))
-        .into_iter();
-    let with_timeout = |name: String| {
-        let value = format!(
-            "-lock-timeout={timeout} {}",
-            env::var(&name).unwrap_or_default()
-        );
-        (name, value.trim_end().into())
-    };
-    names
-        .filter(|name| !is_set(name) && !is_set("TF_CLI_ARGS"))
-        .map(with_timeout)
-        .collect()
+    for name in LOCKING.split(' ').map(|verb| format!("TF_CLI_ARGS_{verb}")) {
+        if !is_set(&name) && !is_set("TF_CLI_ARGS") {
+            let given = env::var(&name).unwrap_or_default();
+            command.env(name, format!("-lock-timeout={timeout} {given}").trim_end());
+        }
+    }
 }

@@ -25,10 +25,9 @@ pub fn run(stacks: &Stacks) -> Result<Report> {
         remarks.into_iter().for_each(|text| entry.remark(text));
         entry.hint = error.hint;
     }
-    report
-        .errors
-        .drain(..)
-        .for_each(|error| warning!("{error}"));
+    for error in report.errors.drain(..) {
+        warning!("{error}");
+    }
     if let Some((outcome, hint)) = pending.of(&repo.ledger.path) {
         warning!("the ledger is {}; {hint}", outcome.word());
     }
@@ -40,13 +39,9 @@ pub fn run(stacks: &Stacks) -> Result<Report> {
 
 fn describe(repo: &Repo, target: &Target, pending: &Pending, entry: &mut Entry) -> Result<()> {
     entry.locked_by = holder(repo, target);
-    let facts = gather(&mut Reader::new(repo, target), Purpose::Verify)?;
+    let facts = gather(&mut Reader::unlocked(repo, target), Purpose::Verify)?;
     entry.describe_copies(&facts);
-    if let Some((outcome, hint)) = target
-        .address
-        .file(&repo.checkout.root)
-        .and_then(|file| pending.of(&file))
-    {
+    if let Some((outcome, hint)) = repo.file(&target.address).and_then(|it| pending.of(&it)) {
         entry.remark(format!("the encrypted state is {}", outcome.word()));
         if entry.outcome == Outcome::Ok {
             (entry.outcome, entry.hint) = (outcome, Some(hint.into()));
@@ -58,23 +53,15 @@ fn describe(repo: &Repo, target: &Target, pending: &Pending, entry: &mut Entry) 
 fn holder(repo: &Repo, target: &Target) -> Option<String> {
     let in_journal = || {
         target.address.plaintext()?;
-        Some(
-            repo.journal
-                .read(&target.id.stack)
-                .ok()??
-                .holder?
-                .to_string(),
-        )
+        let lock = repo.journal.read(&target.id.stack).ok()??;
+        Some(lock.holder?.to_string())
     };
     let addresses = target.own_addresses();
     let engine = addresses
         .iter()
         .find_map(|address| repo.backend(target, address).holder().ok()?);
     engine
-        .or_else(|| {
-            repo.checkout
-                .lock_holder(&repo.checkout.path(&target.id.stack))
-        })
+        .or_else(|| repo.checkout.lock_holder(&repo.stack_dir(target)))
         .or_else(in_journal)
 }
 

@@ -22,11 +22,8 @@ pub fn run(file: &Path) -> Result<String> {
         }
     };
     let mut text = format!("lineage {}\nserial {}\n", version.lineage, version.serial);
-    for name in version
-        .encrypted
-        .iter()
-        .flat_map(|file| file.envelope.recipients().names())
-    {
+    let files = version.encrypted.iter();
+    for name in files.flat_map(|file| file.envelope.recipients().names()) {
         text += &format!("recipient {name:.72}\n");
     }
     // Both texts have one shape, and an item's ciphertext changes when the item does.

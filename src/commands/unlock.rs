@@ -35,9 +35,7 @@ pub fn run(args: &Args) -> Result<Report> {
         // The kernel frees these with their process, so their holder is alive, and its other locks must stand too.
         let mut holder = fs::state_holder(&target.plaintext);
         if !target.address.is_remote() {
-            holder = holder.or(repo
-                .checkout
-                .lock_holder(&repo.checkout.path(&target.id.stack)));
+            holder = holder.or(repo.checkout.lock_holder(&repo.stack_dir(target)));
         }
         if let Some(holder) = holder {
             return Err(Error::locked("the state", holder)
@@ -88,25 +86,15 @@ fn unlock_journal(repo: &Repo, args: &Args, target: &Target, entry: &mut Entry) 
     };
     let (workspace, mut change) = (&target.id.workspace, false);
     if let Some(holder) = &lock.holder {
-        change |= ask(
-            args,
-            entry,
-            format!("held by {holder}"),
-            "If that run is still applying, another can fork the state.",
-        )?;
+        let warning = "If that run is still applying, another can fork the state.";
+        change |= ask(args, entry, format!("held by {holder}"), warning)?;
     }
     if let Some(latest) = lock.latest.get(workspace) {
-        let left = format!(
-            "a run left serial {} in the workspace {workspace}",
-            latest.serial()
-        );
+        let serial = latest.serial();
+        let left = format!("a run left serial {serial} in the workspace {workspace}");
         if args.clear_serial {
-            change |= ask(
-                args,
-                entry,
-                left,
-                "Whatever it applied and never pushed will be unknown to the state.",
-            )?;
+            let warning = "Whatever it applied and never pushed will be unknown to the state.";
+            change |= ask(args, entry, left, warning)?;
             lock.latest.remove(workspace);
         } else {
             entry.hint = Some(format!("{left}; --clear-serial forgets it"));

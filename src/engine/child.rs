@@ -24,16 +24,9 @@ struct SignalProbe(Option<Child>);
 impl SignalProbe {
     fn start() -> Self {
         let mut shell = Command::new("/bin/sh");
-        Self(
-            shell
-                .args(["-c", "ulimit -c 0; read line"])
-                .env_clear()
-                .stdin(Stdio::piped())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .ok(),
-        )
+        shell.args(["-c", "ulimit -c 0; read line"]).env_clear();
+        shell.stdout(Stdio::null()).stderr(Stdio::null());
+        Self(shell.stdin(Stdio::piped()).spawn().ok())
     }
 
     fn saw(&mut self, signal: i32) -> bool {
@@ -75,23 +68,17 @@ impl Signals {
         if SIGNAL.load(Ordering::Relaxed) != 0 {
             return Err(error!("interrupted before the command started"));
         }
-        let mut child = command.spawn().context(format_args!(
-            "cannot run {}",
-            command.get_program().display()
-        ))?;
+        let failure = format!("cannot run {}", command.get_program().display());
+        let mut child = command.spawn().context(failure)?;
         loop {
             if let Some(status) = child.try_wait().context("cannot wait for the command")? {
-                return Ok(status
-                    .code()
-                    .or(status.signal().map(|signal| 128 + signal))
-                    .unwrap_or(1) as u8);
+                let by_signal = status.signal().map(|signal| 128 + signal);
+                return Ok(status.code().or(by_signal).unwrap_or(1) as u8);
             }
             for signal in self.0.wait().filter(|signal| *signal != SIGCHLD) {
                 if !probe.saw(signal) {
-                    let _ = kill(
-                        Pid::from_raw(child.id().cast_signed()),
-                        Signal::try_from(signal).ok(),
-                    );
+                    let pid = Pid::from_raw(child.id().cast_signed());
+                    let _ = kill(pid, Signal::try_from(signal).ok());
                 }
             }
         }

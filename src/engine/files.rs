@@ -20,14 +20,10 @@ impl BackendRecord {
 
     pub fn read(dir: &Path) -> Option<Self> {
         let text = fs::read_text(&dir.join(Self::FILE), fs::CONFIG_LIMIT).ok()??;
-        let backend = serde_json::from_str::<Value>(&text)
-            .ok()?
-            .get_mut("backend")?
-            .take();
-        backend.is_object().then(|| Self {
-            dir: dir.to_owned(),
-            backend,
-        })
+        let mut record: Value = serde_json::from_str(&text).ok()?;
+        let backend = record.get_mut("backend")?.take();
+        let dir = dir.to_owned();
+        backend.is_object().then_some(Self { dir, backend })
     }
 
     /// The default workspace's file, were the backend local.
@@ -93,8 +89,6 @@ pub fn errored_files(stack: &Stack) -> Result<Vec<PathBuf>> {
 
 pub fn selected_workspace(dir: &Path) -> String {
     let selected = std::fs::read_to_string(dir.join(".terraform/environment"));
-    selected
-        .as_deref()
-        .map_or(DEFAULT_WORKSPACE, str::trim)
-        .into()
+    let name = selected.as_deref().map(str::trim);
+    name.unwrap_or(DEFAULT_WORKSPACE).into()
 }

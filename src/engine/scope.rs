@@ -86,16 +86,12 @@ struct CommandLine<'a> {
 
 impl<'a> CommandLine<'a> {
     fn new(command: &'a [OsString]) -> Self {
-        let words: Vec<_> = command
-            .iter()
-            .map(|word| word.to_str().unwrap_or_default())
-            .collect();
-        Self {
-            program: words
-                .first()
-                .map_or("", |first| fs::name(Path::new(*first))),
-            words,
-        }
+        let words = command.iter().map(|word| word.to_str().unwrap_or_default());
+        let words: Vec<_> = words.collect();
+        let program = words
+            .first()
+            .map_or("", |first| fs::name(Path::new(*first)));
+        Self { program, words }
     }
 
     fn is_engine(&self) -> bool {
@@ -129,10 +125,8 @@ impl<'a> CommandLine<'a> {
             "TG_QUEUE_INCLUDE_EXTERNAL",
             "TERRAGRUNT_INCLUDE_EXTERNAL_DEPENDENCIES",
         ];
-        self.words
-            .iter()
-            .any(|word| word.contains("include-external"))
-            || self.terragrunt_variable(&names).is_some_and(env::is_true)
+        let has_flag = self.words.iter().any(|it| it.contains("include-external"));
+        has_flag || self.terragrunt_variable(&names).is_some_and(env::is_true)
     }
 
     fn working_dir(&self) -> Option<&'a str> {

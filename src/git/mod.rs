@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 
 pub use ignore::Ignore;
 use objects::Blobs;
+pub use objects::Revision;
 
 use crate::error::{Context, Error, Result, error};
 use crate::fs;

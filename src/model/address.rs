@@ -33,20 +33,27 @@ pub struct Row {
     pub workspace: String,
 }
 
+impl Row {
+    /// Its table, as the command line names it.
+    pub fn name(&self) -> String {
+        match (&self.table.schema, self.table.name.as_str()) {
+            (schema, "states") if !schema.contains(':') => format!("pg:{schema}"),
+            (schema, table) => format!("pg:{schema}:{table}"),
+        }
+    }
+}
+
 impl Address {
     pub fn encrypted(root: &Path, plaintext: &Path) -> Self {
-        Self::Encrypted {
-            path: plaintext.strip_prefix(root).unwrap_or(plaintext).into(),
-        }
+        let path = plaintext.strip_prefix(root).unwrap_or(plaintext).into();
+        Self::Encrypted { path }
     }
 
     /// The encrypted file and the plaintext of one local state.
     pub fn pair(root: &Path, plaintext: &Path) -> [Self; 2] {
-        let path = plaintext.strip_prefix(root).unwrap_or(plaintext);
-        [
-            Self::Encrypted { path: path.into() },
-            Self::Plaintext { path: path.into() },
-        ]
+        let path: PathBuf = plaintext.strip_prefix(root).unwrap_or(plaintext).into();
+        let encrypted = Self::Encrypted { path: path.clone() };
+        [encrypted, Self::Plaintext { path }]
     }
 
     pub fn row(server: &ServerId, table: &Table, workspace: &str) -> Self {
@@ -75,10 +82,8 @@ impl Address {
     /// The file itself.
     pub fn file(&self, root: &Path) -> Option<PathBuf> {
         let suffix = if self.is_encrypted() { ".enc" } else { "" };
-        Some(fs::with_suffix(
-            &fs::clean(&root.join(self.path()?)),
-            suffix,
-        ))
+        let plaintext = fs::clean(&root.join(self.path()?));
+        Some(fs::with_suffix(&plaintext, suffix))
     }
 
     /// The copy that an engine works on, where it cannot use this one.
@@ -156,10 +161,9 @@ impl ServerId {
             return Self::Shared;
         };
         let info = ConnInfo::parse(text).and_then(ConnInfo::with_environment);
-        Self::Own {
-            recorded: info.unwrap_or_default().without_secrets(),
-            conn_str: Some(Secret::new(text)),
-        }
+        let recorded = info.unwrap_or_default().without_secrets();
+        let conn_str = Some(Secret::new(text));
+        Self::Own { recorded, conn_str }
     }
 
     pub fn is_shared(&self) -> bool {
@@ -201,9 +205,10 @@ impl TryFrom<String> for ServerId {
     type Error = Error;
 
     fn try_from(url: String) -> Result<Self, Error> {
-        Ok(Self::Own {
-            recorded: ConnInfo::parse(&url)?.without_secrets(),
-            conn_str: None,
-        })
+        let (recorded, conn_str) = (ConnInfo::parse(&url)?.without_secrets(), None);
+        Ok(Self::Own { recorded, conn_str })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -20,15 +20,25 @@ pub enum Role {
     Leftover,
     /// Left by an engine that could not store it.
     Errored,
+    /// A file that the user has named, which is only read.
+    Named,
 }
 
-pub struct Copy {
+pub struct StateCopy {
     pub role: Role,
     pub address: Address,
     pub found: Result<Found>,
 }
 
-impl Copy {
+impl StateCopy {
+    pub fn is_leftover(&self) -> bool {
+        self.role == Role::Leftover
+    }
+
+    pub fn is_nothing(&self) -> bool {
+        matches!(self.found, Ok(Found::Nothing))
+    }
+
     pub fn version(&self) -> Option<&Version> {
         self.found.as_ref().ok()?.version()
     }
@@ -55,7 +65,7 @@ pub struct Stranded {
 #[derive(Default)]
 pub struct Facts {
     /// The stored one first.
-    pub copies: Vec<Copy>,
+    pub copies: Vec<StateCopy>,
     pub ledger: Option<LineageSerial>,
     /// Whether the ledger has the state where the HCL does.
     pub ledger_has_address: bool,
@@ -85,12 +95,12 @@ pub struct Facts {
 }
 
 impl Facts {
-    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Copy> {
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &StateCopy> {
         self.copies.iter().filter(move |copy| copy.role == role)
     }
 
     pub fn version(&self, role: Role) -> Option<&Version> {
-        self.with_role(role).find_map(Copy::version)
+        self.with_role(role).find_map(StateCopy::version)
     }
 
     /// What the engine should see: the plaintext if it is ahead, else the stored state.
@@ -127,10 +137,8 @@ impl Facts {
             return false;
         };
         let other = self.version(other).map(|other| &other.state);
-        matches!(
-            judge(version, other, None),
-            Verdict::Advance | Verdict::Create
-        )
+        let verdict = judge(version, other);
+        verdict == Verdict::Advance || verdict == Verdict::Create
     }
 
     /// Whether the state is where the ledger has it, and meets its entry.
@@ -143,9 +151,8 @@ impl Facts {
 
     /// Whether the stored state and the plaintext could be read, so that what they lack means something.
     pub fn is_readable(&self) -> bool {
-        let mut own = self
-            .with_role(Role::Stored)
-            .chain(self.with_role(Role::Plaintext));
+        let is_own = |copy: &&StateCopy| matches!(copy.role, Role::Stored | Role::Plaintext);
+        let mut own = self.copies.iter().filter(is_own);
         own.all(|copy| copy.found.is_ok())
     }
 }

@@ -1,10 +1,8 @@
 //! The one judgement of a state's health. Commands differ only in which of its findings stop them.
 
-use super::{
-    Copy, Direction, Facts, Found, Role, StateId, Version, errored_refusal, refusal,
-    shared_refusal, short_of_ledger,
-};
-use crate::error::{Against, Error, Kind, Problem, error, some_of};
+use super::{Direction, Facts, Found, Role, StateCopy, StateId, Version};
+use super::{errored_refusal, refusal, shared_refusal, short_of_ledger};
+use crate::error::{Against, Error, Kind, Problem, Result, error, some_of};
 use crate::state::{LineageSerial, Verdict, judge};
 use crate::vault::Latest;
 
@@ -36,15 +34,15 @@ pub fn blocks(problem: Problem, purpose: Purpose) -> bool {
     purpose as u8 >= first_stopped as u8
 }
 
-pub fn first_blocking(findings: Vec<Finding>, purpose: Purpose) -> Result<(), Error> {
-    let blocking = findings
-        .into_iter()
-        .find(|finding| blocks(finding.problem, purpose));
-    blocking.map_or(Ok(()), |finding| Err(finding.error))
+pub fn first_blocking(findings: Vec<Finding>, purpose: Purpose) -> Result<()> {
+    let is_blocking = |finding: &Finding| blocks(finding.problem, purpose);
+    let first = findings.into_iter().find(is_blocking);
+    first.map_or(Ok(()), |finding| Err(finding.error))
 }
 
 /// What is wrong, gravest first.
 pub fn health(id: &StateId, facts: &Facts) -> Vec<Finding> {
+    use Purpose::{Read, Write};
     let mut health = Health {
         id,
         facts,
@@ -54,50 +52,36 @@ pub fn health(id: &StateId, facts: &Facts) -> Vec<Finding> {
     health.settings();
     if facts.is_readable() {
         health.plaintext();
-        facts
-            .with_role(Role::Leftover)
-            .for_each(|copy| health.leftover(copy));
+        for copy in facts.with_role(Role::Leftover) {
+            health.leftover(copy);
+        }
         match facts.state() {
             Some(state) => health.present(state),
             None => health.absent(),
         }
         health.journal();
     }
-    let mut findings = health.findings;
-    findings.sort_by_key(|finding| {
-        [Purpose::Read, Purpose::Write].map(|purpose| !blocks(finding.problem, purpose))
-    });
-    findings
+    let passes = |finding: &Finding| [Read, Write].map(|to| !blocks(finding.problem, to));
+    health.findings.sort_by_key(passes);
+    health.findings
 }
 
 /// Fails if the journal knows of a later state than this clone has.
-pub fn check_journal(
-    id: &StateId,
-    latest: &Latest,
-    state: Option<&LineageSerial>,
-) -> Result<(), Error> {
-    let clear = id.command("unlock", "--clear-serial");
+pub fn check_journal(id: &StateId, latest: &Latest, state: Option<&LineageSerial>) -> Result<()> {
+    let clear = id.run("unlock", "--clear-serial");
     let refuse = |error: Error, verdict: Verdict| {
-        let hint = format!("run `git pull`; if that will never be pushed, run {clear}");
+        let hint = format!("run `git pull`; if that will never be pushed, {clear}");
         Err(error.refused(verdict.problem(Against::Journal)).hint(hint))
     };
     let Latest::State(latest) = latest else {
-        return refuse(
-            error!("another clone has moved this state to PostgreSQL"),
-            Verdict::Behind,
-        );
+        let error = error!("another clone has moved this state to PostgreSQL");
+        return refuse(error, Verdict::Behind);
     };
-    let describe =
-        |state: &LineageSerial| format!("serial {} of lineage {}", state.serial, state.lineage);
-    let Err(verdict) = state.map_or(Err(Verdict::Behind), |state| state.check_at_least(latest))
-    else {
-        return Ok(());
-    };
-    let (theirs, ours) = (describe(latest), state.map_or("no state".into(), describe));
-    refuse(
-        error!("the last run left {theirs}, and this clone has {ours}"),
-        verdict,
-    )
+    let checked = state.map_or(Err(Verdict::Behind), |state| state.check_at_least(latest));
+    let Err(verdict) = checked else { return Ok(()) };
+    let ours = state.map_or("no state".into(), ToString::to_string);
+    let error = error!("the last run left {latest}, and this clone has {ours}");
+    refuse(error, verdict)
 }
 
 struct Health<'a> {
@@ -122,10 +106,6 @@ impl Health<'_> {
         }
     }
 
-    fn run(&self, verb: &str, flags: &str) -> String {
-        format!("run {}", self.id.command(verb, flags))
-    }
-
     fn copies(&mut self) {
         let facts = self.facts;
         for copy in facts.with_role(Role::Errored) {
@@ -138,7 +118,7 @@ impl Health<'_> {
             let failure = match (copy.role, &copy.found) {
                 (Role::Stored | Role::Plaintext, Err(error)) => Some(error.clone()),
                 // An empty plaintext is only what an engine leaves when it has no state to write.
-                (Role::Stored, Ok(found)) => found.usable().err(),
+                (Role::Stored, Ok(found)) => found.not_empty().err(),
                 _ => None,
             };
             if let Some(error) = failure {
@@ -170,22 +150,22 @@ impl Health<'_> {
         if let Some(plaintext) = plaintext
             && facts.is_ahead(Role::Plaintext, Role::Stored)
         {
-            let message = format!(
-                "the plaintext (serial {}) has changes that are not encrypted",
-                plaintext.serial
-            );
-            return self.refuse(Problem::Unencrypted, message, self.run("encrypt", ""));
+            let (serial, hint) = (plaintext.serial, self.id.run("encrypt", ""));
+            let message =
+                format!("the plaintext (serial {serial}) has changes that are not encrypted");
+            return self.refuse(Problem::Unencrypted, message, hint);
         }
         let (Some(stored), Some(ours)) = (stored, plaintext.or(facts.base.as_ref())) else {
             return;
         };
-        let verdict = judge(stored, Some(ours), None);
+        let verdict = judge(stored, Some(ours));
         if !verdict.refuses() {
             return;
         }
         let mut error = refusal(verdict, stored, ours);
         if plaintext.is_none() && verdict == Verdict::Behind {
-            let (restore, decrypt) = (self.run("restore", "--from base"), self.run("decrypt", ""));
+            let restore = self.id.run("restore", "--from base");
+            let decrypt = self.id.run("decrypt", "");
             error = error.hint(format!(
                 "check out the newer commit, or {restore}; to go on with the older state, {decrypt}"
             ));
@@ -193,8 +173,8 @@ impl Health<'_> {
         self.add_refusal(Direction::Decrypt.hint(self.id, error));
     }
 
-    fn leftover(&mut self, copy: &Copy) {
-        let (address, migrate) = (&copy.address, self.run("migrate", ""));
+    fn leftover(&mut self, copy: &StateCopy) {
+        let (address, migrate) = (&copy.address, self.id.run("migrate", ""));
         let harmless = match (&copy.found, self.facts.state()) {
             (Ok(Found::Nothing), _) => return,
             (Ok(Found::Empty(_)), Some(_)) if !address.is_encrypted() => return,
@@ -206,33 +186,22 @@ impl Health<'_> {
         };
         if harmless {
             let hint = format!("{migrate} to retire it, with --discard-source if that refuses");
-            return self.refuse(
-                Problem::Leftover,
-                format!("a copy of the state is left in {address}"),
-                hint,
-            );
-        }
-        if copy.version().is_some() || self.facts.engine_backup.is_none() {
-            self.refuse(
-                Problem::Unmigrated,
-                format!("the state in {address} is not migrated"),
-                migrate,
-            );
+            let message = format!("a copy of the state is left in {address}");
+            self.refuse(Problem::Leftover, message, hint);
+        } else if copy.version().is_some() || self.facts.engine_backup.is_none() {
+            let message = format!("the state in {address} is not migrated");
+            self.refuse(Problem::Unmigrated, message, migrate);
         }
     }
 
     fn present(&mut self, state: &Version) {
-        let facts = self.facts;
+        let (id, facts) = (self.id, self.facts);
         if let Some(lowest) = &facts.ledger
             && let Err(verdict) = state.lineage_serial().check_at_least(lowest)
         {
-            let (restore, history) = (
-                self.id.command("restore", "--from BACKUP"),
-                self.id.command("history", ""),
-            );
-            let hint = format!(
-                "pull, or bring the right state back with {restore}; {history} lists versions"
-            );
+            let restore = id.command("restore", "--from BACKUP");
+            let versions = format!("{} lists versions", id.command("history", ""));
+            let hint = format!("pull, or bring the right state back with {restore}; {versions}");
             self.add_refusal(short_of_ledger(verdict, state, lowest).hint(hint));
         }
         self.last_write(state);
@@ -243,10 +212,8 @@ impl Health<'_> {
                 "remove them from one of the two with `state rm`, or delete the copy".to_owned();
             let mut problem = Problem::Duplicate;
             if facts.ledger.is_none() {
-                hint += &format!(
-                    "; to let an engine open this one, {}",
-                    self.run("verify", "--record")
-                );
+                let record = id.run("verify", "--record");
+                hint += &format!("; to let an engine open this one, {record}");
                 problem = Problem::Copied;
             }
             self.refuse(problem, message, hint);
@@ -256,34 +223,26 @@ impl Health<'_> {
 
     /// Git brings back the file of a state that this clone has since moved or retired.
     fn last_write(&mut self, state: &Version) {
-        let Some(last) = self
-            .facts
-            .last_write
-            .as_ref()
-            .filter(|last| last.lineage == state.lineage)
-        else {
+        let last = self.facts.last_write.as_ref();
+        let Some(last) = last.filter(|last| last.lineage == state.lineage) else {
             return;
         };
+        let serial = last.version.0;
         let message = if last.moved_from.as_ref() == Some(&self.facts.copies[0].address) {
             format!("this clone has moved the state to {}", last.address)
-        } else if last.retired && state.serial < last.version.0 {
-            format!(
-                "this clone has retired a later version, serial {}",
-                last.version.0
-            )
+        } else if last.retired && state.serial < serial {
+            format!("this clone has retired a later version, serial {serial}")
         } else {
             return;
         };
-        let adopt = self.run("verify", "--record --accept behind");
+        let adopt = self.id.run("verify", "--record --accept behind");
         let hint = format!("merge the branch on which it did; to go on with this copy, {adopt}");
         self.refuse(Problem::Behind(Against::LastWrite), message, hint);
     }
 
     fn recipients(&mut self) {
-        let file = self
-            .facts
-            .version(Role::Stored)
-            .and_then(|stored| stored.encrypted.as_ref());
+        let stored = self.facts.version(Role::Stored);
+        let file = stored.and_then(|stored| stored.encrypted.as_ref());
         let (Some(file), Some(wanted)) = (file, &self.facts.recipients) else {
             return;
         };
@@ -292,15 +251,13 @@ impl Health<'_> {
         }
         let listed = file.envelope.recipients();
         let mut message = "the file's recipients differ from the settings".to_owned();
-        for (verb, names) in [
-            ("lacks", wanted.beyond(&listed)),
-            ("also has", listed.beyond(wanted)),
-        ] {
+        let (lacking, extra) = (wanted.beyond(&listed), listed.beyond(wanted));
+        for (verb, names) in [("lacks", lacking), ("also has", extra)] {
             if !names.is_empty() {
                 message += &format!("; it {verb} {}", names.join(", "));
             }
         }
-        let hint = self.run("rekey", "") + "; `tgstate init` adopts Transit keys";
+        let hint = self.id.run("rekey", "") + "; `tgstate init` adopts Transit keys";
         self.refuse(Problem::Recipients, message, hint);
     }
 
@@ -311,11 +268,8 @@ impl Health<'_> {
             return;
         }
         if let Some((why, hint)) = self.why_missing() {
-            return self.refuse(
-                Problem::Missing,
-                format!("the state is missing: {why}"),
-                hint,
-            );
+            let message = format!("the state is missing: {why}");
+            return self.refuse(Problem::Missing, message, hint);
         }
         let Some(stranded) = &facts.stranded else {
             return;
@@ -324,61 +278,46 @@ impl Health<'_> {
             Some(path) => (path.clone(), shell_words::quote(path)),
             None => (some_of(&stranded.paths, 5), "OLD_PATH".into()),
         };
-        let migrate = self.run("migrate", &format!("--from {old}"));
+        let migrate = self.id.run("migrate", &format!("--from {old}"));
         let hint = format!(
             "after a rename {migrate}; if that stack is gone for good, run `tgstate retire {old}`"
         );
-        self.refuse(
-            Problem::Orphan,
-            format!("it has no state, and no stack has the state of {names}"),
-            hint,
-        );
+        let message = format!("it has no state, and no stack has the state of {names}");
+        self.refuse(Problem::Orphan, message, hint);
     }
 
     /// The evidence that there was a state, and how to get it back.
     fn why_missing(&self) -> Option<(String, String)> {
-        let (facts, address) = (self.facts, &self.facts.copies[0].address);
+        let (id, facts, address) = (self.id, self.facts, &self.facts.copies[0].address);
         let restore = |from: &str| {
-            format!(
-                "bring it back with {}",
-                self.id
-                    .command("restore", &format!("--from {}", shell_words::quote(from)))
-            )
+            let from = format!("--from {}", shell_words::quote(from));
+            format!("bring it back with {}", id.command("restore", &from))
         };
-        let or_retire =
-            |hint: String| format!("{hint}; if it is gone for good, {}", self.run("retire", ""));
+        let or_retire = |hint| format!("{hint}; if it is gone for good, {}", id.run("retire", ""));
         if facts.not_checked_out {
-            return Some((
-                format!("the sparse checkout leaves out {address}"),
-                "add its folder with `git sparse-checkout add`".into(),
-            ));
+            let why = format!("the sparse checkout leaves out {address}");
+            return Some((why, "add its folder with `git sparse-checkout add`".into()));
         }
-        if let Some(lowest) = &facts.ledger {
-            let why = format!(
-                "by the ledger, {address} should hold serial {} or later",
-                lowest.serial
-            );
+        if let Some(LineageSerial { serial, .. }) = &facts.ledger {
+            let why = format!("by the ledger, {address} should hold serial {serial} or later");
             return Some((why, or_retire(restore("BACKUP"))));
         }
-        if let Some(base) = facts.base.as_ref().filter(|base| !base.is_placeholder()) {
-            let why = format!(
-                "this work tree last had serial {}, which this branch lacks",
-                base.serial
-            );
-            return Some((
-                why,
-                or_retire(restore("base") + ", or merge the branch that has it"),
-            ));
+        if let Some(serial) = facts.base.as_ref().map(|base| base.serial) {
+            let why = format!("this work tree last had serial {serial}, which this branch lacks");
+            let hint = restore("base") + ", or merge the branch that has it";
+            return Some((why, or_retire(hint)));
         }
         if let Some(last) = facts.last_write.as_ref().filter(|last| !last.retired) {
-            let why = format!(
-                "this clone wrote serial {} to {}",
-                last.version.0, last.address
-            );
-            let hint = format!(
-                "merge the branch on which it did, or see {}",
-                self.id.command("history", "")
-            );
+            let (serial, to) = (last.version.0, &last.address);
+            let other_way = match to.as_row() {
+                Some(row) if to != address => id.run(
+                    "migrate",
+                    &format!("--from {}", shell_words::quote(&row.name())),
+                ),
+                _ => format!("see {}", id.command("history", "")),
+            };
+            let why = format!("this clone wrote serial {serial} to {to}");
+            let hint = format!("merge the branch on which it did, or {other_way}");
             return Some((why, or_retire(hint)));
         }
         let backup = facts.engine_backup.as_ref()?;
@@ -401,7 +340,7 @@ impl Health<'_> {
 
 /// Whether an engine may run beside a leftover. Deleting the leftover takes more than this: a proof.
 fn adds_nothing(leftover: &Version, state: &Version) -> bool {
-    let is_older = || judge(leftover, Some(state), None) == Verdict::Behind;
+    let is_older = || judge(leftover, Some(state)) == Verdict::Behind;
     state.contains(leftover) || is_older() && leftover.missing_from(state).is_empty()
 }
 

@@ -15,10 +15,8 @@ pub struct StateId {
 
 impl StateId {
     pub fn new(stack: &str, workspace: &str) -> Self {
-        Self {
-            stack: stack.into(),
-            workspace: workspace.into(),
-        }
+        let (stack, workspace) = (stack.into(), workspace.into());
+        Self { stack, workspace }
     }
 
     pub fn is_default(&self) -> bool {
@@ -27,16 +25,19 @@ impl StateId {
 
     /// A command line on this state, for a hint.
     pub fn command(&self, verb: &str, flags: &str) -> String {
-        let prefix = if self.stack.starts_with('-') {
-            "./"
-        } else {
-            ""
-        };
-        let mut line = format!("tgstate {verb} {prefix}{}", shell_words::quote(&self.stack));
+        let mut stack = shell_words::quote(&self.stack).into_owned();
+        if self.stack.starts_with('-') {
+            stack.insert_str(0, "./");
+        }
+        let mut line = format!("tgstate {verb} {stack}");
         if !self.is_default() {
             line += &format!(" --workspace {}", shell_words::quote(&self.workspace));
         }
         format!("`{}`", format!("{line} {flags}").trim_end())
+    }
+
+    pub fn run(&self, verb: &str, flags: &str) -> String {
+        format!("run {}", self.command(verb, flags))
     }
 
     /// Refuses a name that would lead out of the workspace folder.

@@ -21,9 +21,8 @@ pub fn short_of_ledger(verdict: Verdict, state: &Version, lowest: &LineageSerial
 
 pub fn errored_refusal(id: &StateId, file: &Address) -> Error {
     let error = error!("an engine could not store its state, and left it in {file}");
-    error
-        .refused(Problem::Errored)
-        .hint(format!("run {}", id.command("restore", "--from errored")))
+    let hint = id.run("restore", "--from errored");
+    error.refused(Problem::Errored).hint(hint)
 }
 
 pub fn shared_refusal(address: &Address, other: &str) -> Error {
@@ -36,10 +35,9 @@ fn compare(verdict: Verdict, state: &Version, name: &str, other: &LineageSerial)
         let ours = format!("{} (lineage {})", state.label, state.lineage);
         return format!("{ours} is unrelated to {name} (lineage {})", other.lineage);
     }
-    let verb = if verdict == Verdict::Behind {
-        "is behind"
-    } else {
-        "has forked from"
+    let verb = match verdict {
+        Verdict::Behind => "is behind",
+        _ => "has forked from",
     };
     let ours = format!("{} (serial {})", state.label, state.serial);
     format!("{ours} {verb} {name} (serial {})", other.serial)

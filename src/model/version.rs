@@ -29,6 +29,11 @@ impl Version {
         }
     }
 
+    /// The plaintext's path, if it lies in a file.
+    pub fn path(&self) -> Option<&std::path::Path> {
+        self.address.as_ref()?.path()
+    }
+
     pub fn ciphertext(&self) -> Option<&str> {
         Some(&self.encrypted.as_ref()?.envelope.text)
     }
@@ -52,6 +57,10 @@ pub enum Found {
 }
 
 impl Found {
+    pub fn of(version: Version) -> Self {
+        Self::State(version.into())
+    }
+
     pub fn is_nothing(&self) -> bool {
         matches!(self, Self::Nothing)
     }
@@ -70,7 +79,7 @@ impl Found {
     }
 
     /// What can be taken from here. Zero bytes are an error, since a state was lost to make them.
-    pub fn usable(&self) -> Result<Option<&Version>> {
+    pub fn not_empty(&self) -> Result<Option<&Version>> {
         let Self::Empty(label) = self else {
             return Ok(self.version());
         };

@@ -297,3 +297,26 @@ fn password_fields(line: &str) -> Vec<String> {
     fields.push(field);
     fields
 }
+
+#[cfg(test)]
+#[test]
+fn each_spelling_gives_its_server_and_password() {
+    for (text, label, password) in [
+        ("postgres://u@h/d", "h:5432/d", None),
+        ("postgresql://u:p%40%2F@h:1/d%20e", "h:1/d e", Some("p@/")),
+        ("postgres://[::1]:2/d?password=p", "::1:2/d", Some("p")),
+        ("postgres:///d?host=/run/pg", "/run/pg:5432/d", None),
+        ("host = h port=3 dbname='d e'", "h:3/d e", None),
+        (r"host=h password='p\'q r'", "h:5432/", Some("p'q r")),
+    ] {
+        let info = ConnInfo::parse(text).unwrap();
+        assert_eq!(info.label(), label);
+        assert_eq!(info.password.as_ref().map(Secret::expose), password);
+        let again = ConnInfo::parse(&info.to_url()).unwrap();
+        assert!(again.label() == label && again.password.is_none(), "{text}");
+    }
+    for text in ["SECRET", "password='SECRET", "mysql://u:SECRET@h/d"] {
+        let error = ConnInfo::parse(text).err().expect(text);
+        assert!(!error.message.contains("SECRET"), "{error}");
+    }
+}

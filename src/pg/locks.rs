@@ -23,6 +23,13 @@ pub struct Holder {
     who: String,
 }
 
+impl Holder {
+    /// Whether the lock may belong to another stack's first apply.
+    pub fn is_database_wide(&self) -> bool {
+        self.key == SHARED_CREATION_KEY
+    }
+}
+
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lock = match self.key {

@@ -74,11 +74,9 @@ impl Base {
 
     /// The header that counts, and its file.
     fn current(&self) -> Option<(Header, &Path)> {
-        if let Some(next) = Header::read(&self.next)
-            && self
-                .plaintext
-                .metadata()
-                .is_ok_and(|meta| Some(meta.ino()) == next.inode)
+        let inode = self.plaintext.metadata().ok().map(|meta| meta.ino());
+        if let Some(next) =
+            Header::read(&self.next).filter(|next| inode.is_some() && inode == next.inode)
         {
             return Some((next, &self.next));
         }
@@ -177,12 +175,8 @@ impl Base {
         let header = serde_json::to_string(&header).context("cannot write a base")? + "\n";
         let path = inode.map_or(&self.path, |_| &self.next);
         fs::create_dirs(fs::parent(path), 0o700)?;
-        Staged::new(
-            path,
-            &[header.as_bytes(), ciphertext.as_bytes()],
-            fs::PRIVATE,
-        )?
-        .replace()
+        let parts = [header.as_bytes(), ciphertext.as_bytes()];
+        Staged::new(path, &parts, fs::PRIVATE)?.replace()
     }
 
     /// Turns the base of a state that has left this place into a kept copy.
@@ -199,13 +193,8 @@ impl Base {
             return Ok(());
         }
         let id = KeptCopies::id(header.ancestry.id, header.rounded);
-        self.kept.store(
-            &header.lineage,
-            &id,
-            &ciphertext(&self.path)?,
-            true,
-            Reason::Overridden,
-        )
+        let (kept, text) = (&self.kept, ciphertext(&self.path)?);
+        kept.store(&header.lineage, &id, &text, true, Reason::Overridden)
     }
 }
 

@@ -40,10 +40,8 @@ pub(super) struct AncestryRecord {
 
 impl AncestryRecord {
     pub fn of(state: &State) -> Self {
-        Self {
-            id: state.id(),
-            ancestors: state.ancestry.ancestors.clone(),
-        }
+        let (id, ancestors) = (state.id(), state.ancestry.ancestors.clone());
+        Self { id, ancestors }
     }
 }
 
@@ -113,10 +111,9 @@ impl Encryption {
         let mut state = State::parse(plaintext)?;
         // Given a state that is cut short, stock sops drops the unfinished key and reports success.
         if !file.exact && !state.opaque && !state.has_resources_key() {
-            return Err(error!(
-                "it has no `resources`, so it was cut short before it was encrypted"
-            )
-            .corrupt());
+            let error =
+                error!("it has no `resources`, so it was cut short before it was encrypted");
+            return Err(error.corrupt());
         }
         if let Some(record) = &file.record
             && let Ok(ancestry) = AncestryRecord::deserialize(&record.note)
@@ -159,18 +156,14 @@ impl Encryption {
             return Ok(None);
         };
         let key = TransitKey::parse(&pattern.fill(&stack.path));
-        Ok(Some(Recipient::Transit(
-            key.map_err(|error| error.within("vault.transit_key"))?,
-            None,
-        )))
+        let key = key.map_err(|error| error.within("vault.transit_key"))?;
+        Ok(Some(Recipient::Transit(key, None)))
     }
 
     /// The recipients of a kept copy. With none configured at all, it is kept in clear.
     pub fn copy_recipients(&self, target: &Target) -> Result<Option<Recipients>> {
-        match (
-            self.rule_recipients(&target.plaintext)?,
-            self.transit(target)?,
-        ) {
+        let by_rule = self.rule_recipients(&target.plaintext)?;
+        match (by_rule, self.transit(target)?) {
             (Some(rule), Some(transit)) => rule.with(transit).map(Some).ok_or_else(|| {
                 error!("vault.transit_key would bypass the key groups of {RULES_FILE}")
                     .hint("name the key in one of the groups instead")
@@ -211,10 +204,8 @@ impl Encryption {
         let error = error!(
             "the file has the Transit key {key}, which the settings do not name, and writing would drop it"
         );
-        let hint = format!(
-            "run `tgstate init` to adopt the key, or {} to drop it",
-            target.id.command("rekey", "")
-        );
+        let rekey = target.id.command("rekey", "");
+        let hint = format!("run `tgstate init` to adopt the key, or {rekey} to drop it");
         Err(error.refused(Problem::Recipients).hint(hint))
     }
 

@@ -96,10 +96,6 @@ fn without_vault(error: Error) -> Result<Option<Lock>> {
     if error.kind == Kind::Locked {
         return Err(error);
     }
-    let first = error
-        .hint
-        .as_ref()
-        .map(|hint| format!("{hint}; "))
-        .unwrap_or_default();
+    let first = error.hint.clone().map_or(String::new(), |hint| hint + "; ");
     Err(error.hint(first + "while Vault itself is being rebuilt, `tgstate run` takes --local-lock"))
 }

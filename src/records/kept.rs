@@ -44,10 +44,9 @@ impl KeptCopies {
         let stack = checkout.path(&id.stack);
         let name: String = fs::name(&stack).chars().take(40).collect();
         let hash = short_hash(&checkout.clone_wide(&stack), 6);
-        Self {
-            dir: checkout.clone_dir().join(format!("kept-v1/{name}-{hash}")),
-            prefix: format!("{}@", utf8_percent_encode(&id.workspace, NON_ALPHANUMERIC)),
-        }
+        let dir = checkout.clone_dir().join(format!("kept-v1/{name}-{hash}"));
+        let prefix = format!("{}@", utf8_percent_encode(&id.workspace, NON_ALPHANUMERIC));
+        Self { dir, prefix }
     }
 
     /// A copy that stock sops has rounded gets an id of its own, so that it never replaces the exact one.

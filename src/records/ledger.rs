@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::checkout::Checkout;
 use crate::error::{Against, Error, Problem, Result, error};
 use crate::model::{Address, StateId};
+use crate::notice::warning;
 use crate::state::LineageSerial;
 use crate::threads::lock;
 use crate::{fs, sops, yaml};
@@ -44,10 +45,21 @@ pub struct Former {
 
 impl Entry {
     pub fn lowest(&self) -> LineageSerial {
-        LineageSerial {
-            lineage: self.lineage.clone(),
-            serial: self.serial,
-        }
+        let (lineage, serial) = (self.lineage.clone(), self.serial);
+        LineageSerial { lineage, serial }
+    }
+
+    /// The earlier addresses at which a copy may still lie.
+    pub fn unretired(&self) -> impl Iterator<Item = &Address> {
+        let open = self.formerly.iter().filter(|former| !former.retired);
+        open.map(|former| &former.address)
+    }
+
+    /// Whether the state has been at this address, and left nothing there.
+    pub fn has_retired(&self, address: &Address) -> bool {
+        let is_it =
+            |known: &Address| known == address || known.plaintext().as_ref() == Some(address);
+        self.addresses().any(is_it) && !is_it(&self.address) && !self.unretired().any(is_it)
     }
 
     /// Where the state is, and then where it has been.
@@ -66,6 +78,11 @@ pub fn of_stack<'a, T>(
 ) -> impl Iterator<Item = (&'a StateId, &'a T)> {
     all.range(StateId::new(stack, "")..)
         .take_while(move |(id, _)| id.stack == stack)
+}
+
+/// The earlier places of a stack's states.
+pub fn formerly<'a>(all: &'a Entries, stack: &'a str) -> impl Iterator<Item = &'a Former> {
+    of_stack(all, stack).flat_map(|(_, entry)| entry.formerly.iter().rev())
 }
 
 #[derive(Clone, PartialEq)]
@@ -150,6 +167,9 @@ impl Ledger {
             let entry = edit.apply(entries.remove(&id));
             entries.extend(entry.map(|entry| (id, entry)));
         }
+        if version(&entries) > version(&saved) {
+            warning!("{FILE} now names a server, so everyone who uses it needs this release");
+        }
         if entries != *saved {
             self.replace(entries)?;
         }
@@ -183,14 +203,11 @@ pub fn merge(base: &Entries, ours: &Entries, theirs: &Entries) -> Result<Entries
                 let error =
                     error!("{FILE}: the two sides give {id} different lineages or locations");
                 let hint = "edit the file to keep the right entry, and `git add` it";
-                return Err(error
-                    .refused(Problem::Unrelated(Against::Ledger))
-                    .hint(hint));
+                let problem = Problem::Unrelated(Against::Ledger);
+                return Err(error.refused(problem).hint(hint));
             }
-            [_, ours, theirs] => ours
-                .into_iter()
-                .chain(theirs)
-                .max_by_key(|entry| entry.serial),
+            [_, Some(a), Some(b)] if a.serial > b.serial => Some(a),
+            [_, ours, theirs] => theirs.or(ours),
         };
         merged.extend(entry.map(|entry| (id.clone(), entry.clone())));
     }
@@ -209,22 +226,15 @@ pub fn parse(text: &str) -> Result<Entries> {
     }
 
     if sops::has_conflict_markers(text) {
-        return Err(error!("{FILE} has git conflict markers")
-            .corrupt()
-            .hint("run `tgstate merge`"));
+        let error = error!("{FILE} has git conflict markers").corrupt();
+        return Err(error.hint("run `tgstate merge`"));
     }
-    let is_newer =
-        || yaml::parse::<Header>(text).is_ok_and(|header| header.version > NEWEST_VERSION);
+    let is_newer = |header: Header| header.version > NEWEST_VERSION;
     let stacks = match yaml::parse::<Document>(text) {
-        Ok(Document {
-            version: 1..=NEWEST_VERSION,
-            stacks,
-        }) => stacks.unwrap_or_default(),
-        Err(error) if !is_newer() => {
-            return Err(error
-                .within(FILE)
-                .corrupt()
-                .hint("restore the file from git"));
+        Ok(read) if (1..=NEWEST_VERSION).contains(&read.version) => read.stacks.unwrap_or_default(),
+        Err(error) if !yaml::parse(text).is_ok_and(is_newer) => {
+            let error = error.within(FILE).corrupt();
+            return Err(error.hint("restore the file from git"));
         }
         _ => return Err(Error::newer_format(FILE)),
     };
@@ -241,9 +251,13 @@ pub fn parse(text: &str) -> Result<Entries> {
     Ok(entries)
 }
 
-fn render(entries: &Entries) -> String {
+fn version(entries: &Entries) -> u32 {
     let mut addresses = entries.values().flat_map(Entry::addresses);
-    let version = 1 + u32::from(addresses.any(Address::has_own_server));
+    1 + u32::from(addresses.any(Address::has_own_server))
+}
+
+fn render(entries: &Entries) -> String {
+    let version = version(entries);
     let mut text = format!(
         "# Written by tgstate; commit it. It holds no secret.\nversion: {version}\nstacks:\n"
     );
@@ -255,16 +269,11 @@ fn render(entries: &Entries) -> String {
         }
         text += &format!("    {}:\n", scalar(&id.workspace));
         for (key, value) in json!(entry.address).as_object().into_iter().flatten() {
-            text += &format!(
-                "      {key}: {}\n",
-                scalar(value.as_str().unwrap_or_default())
-            );
+            let value = scalar(value.as_str().unwrap_or_default());
+            text += &format!("      {key}: {value}\n");
         }
-        text += &format!(
-            "      lineage: {}\n      serial: {}\n",
-            json!(entry.lineage),
-            entry.serial
-        );
+        let (lineage, serial) = (json!(entry.lineage), entry.serial);
+        text += &format!("      lineage: {lineage}\n      serial: {serial}\n");
         if !entry.formerly.is_empty() {
             text += &format!("      formerly: {}\n", json!(entry.formerly));
         }
@@ -273,14 +282,10 @@ fn render(entries: &Entries) -> String {
 }
 
 fn scalar(text: &str) -> String {
-    let plain = text.starts_with(|c: char| c.is_ascii_lowercase())
-        && text
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
-        && !["null", "true", "false", "yes", "no", "on", "off", "y", "n"].contains(&text);
-    if plain {
-        text.into()
-    } else {
-        Value::from(text).to_string()
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte);
+    let is_word = ["null", "true", "false", "yes", "no", "on", "off", "y", "n"].contains(&text);
+    if text.starts_with(char::is_lowercase) && text.bytes().all(is_plain) && !is_word {
+        return text.into();
     }
+    Value::from(text).to_string()
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::Repo;
 use crate::error::Result;
 use crate::git::Git;
-use crate::model::{Address, Version};
+use crate::model::{Address, StateId, Version};
 use crate::records::ledger::{self, Entries};
 use crate::stack::Target;
 use crate::state::{self, Relation, State, Verdict, relation};
@@ -15,11 +15,34 @@ use crate::threads::Memo;
 /// How many of a file's commits are searched.
 pub const HISTORY_DEPTH: usize = 1000;
 
-/// The verdict, after asking git about what looks like a fork.
-pub fn judge(repo: &Repo, incoming: &Version, current: &Version) -> Verdict {
-    match state::judge(incoming, Some(current), None) {
-        Verdict::Forked if history_has(repo, incoming, current) => Verdict::Advance,
-        Verdict::Forked if history_has(repo, current, incoming) => Verdict::Behind,
+/// What a higher serial counts for, where nothing is known of the ancestry.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Strictness {
+    /// An advance, unless it drops a resource.
+    #[default]
+    Usual,
+    /// Nothing, since the two may have been applied apart.
+    NeedsProof,
+    /// An advance, since what it replaces is a backup that may be many versions old.
+    OverBackup,
+}
+
+/// The verdict, with what git can prove.
+pub fn judge(
+    repo: &Repo,
+    target: &Target,
+    new: &Version,
+    old: &Version,
+    strictness: Strictness,
+) -> Verdict {
+    if strictness == Strictness::OverBackup {
+        return state::judge_backup(new, old);
+    }
+    let needs_proof = strictness == Strictness::NeedsProof;
+    match state::judge(new, Some(old)) {
+        Verdict::Advance if needs_proof && !contains(repo, target, new, old) => Verdict::Forked,
+        Verdict::Forked if history_has(repo, new, old) => Verdict::Advance,
+        Verdict::Forked if history_has(repo, old, new) => Verdict::Behind,
         verdict => verdict,
     }
 }
@@ -31,8 +54,8 @@ pub fn contains(repo: &Repo, target: &Target, outer: &Version, inner: &Version) 
 /// `newer`, with whatever can be proved of what it is to `older`.
 pub fn trace(repo: &Repo, target: &Target, newer: &Version, older: &State) -> Version {
     let mut traced = newer.clone();
-    if newer.lineage != older.lineage || newer.serial <= older.serial || newer.descends_from(older)
-    {
+    let may_descend = newer.lineage == older.lineage && newer.serial > older.serial;
+    if !may_descend || newer.descends_from(older) {
         return traced;
     }
     let proved = if history_has(repo, newer, older) {
@@ -47,39 +70,25 @@ pub fn trace(repo: &Repo, target: &Target, newer: &Version, older: &State) -> Ve
         }
         relation(&row, older)
     };
-    traced
-        .state
-        .ancestry
-        .proved
-        .push((older.version_id(), proved));
+    let proof = (older.version_id(), proved);
+    traced.state.ancestry.proved.push(proof);
     traced
 }
 
 /// Whether an earlier commit of the file of `newer` holds `older`, behind a gap that stock sops has left in the records.
 fn history_has(repo: &Repo, newer: &Version, older: &State) -> bool {
-    let Some(address) = newer
-        .address
-        .as_ref()
-        .filter(|address| address.is_encrypted())
-    else {
+    let address = newer.address.iter().find(|address| address.is_encrypted());
+    let Some(file) = address.and_then(|address| repo.file(address)) else {
         return false;
     };
-    let file = address.file(&repo.checkout.root).unwrap_or_default();
-    let Some(git) = repo.checkout.git_of(&file) else {
+    let (Some(git), true) = (repo.checkout.git_of(&file), newer.serial > older.serial) else {
         return false;
     };
-    if newer.serial <= older.serial {
-        return false;
-    }
     let has_gap = |version: &Version| !version.ancestry.reaches(older.serial);
     let mut gap = has_gap(newer);
-    for blob in line_of_blobs(git, &file, newer).iter().take(HISTORY_DEPTH) {
-        let Ok(version) = git
-            .blob(blob)
-            .and_then(|text| repo.encryption.open(text, ""))
-        else {
-            continue;
-        };
+    let open = |blob: &String| repo.encryption.open(git.blob(blob)?, "");
+    let blobs = line_of_blobs(git, &file, newer);
+    for version in blobs.iter().take(HISTORY_DEPTH).flat_map(open) {
         gap |= version.serial > older.serial && has_gap(&version) && newer.descends_from(&version);
         if gap && version.same_as(older) {
             return true;
@@ -120,51 +129,59 @@ pub fn add_origin(repo: &Repo, target: &Target, row: &mut Version) {
         && (file.serial < row.serial || file.same_as(row))
     {
         row.state.add_parent(&file);
+    } else if let Some(file) = committed_file(repo, target).filter(|file| file.same_as(row)) {
+        row.state.add_parent(&file);
     }
+}
+
+/// The encrypted file that HEAD still has, until the migration is committed.
+fn committed_file(repo: &Repo, target: &Target) -> Option<Version> {
+    let file = target.encrypted_file();
+    let text = repo.checkout.git_of(&file)?.file_in("HEAD", &file).ok()??;
+    repo.encryption.open_stored(text, "").ok()
 }
 
 /// The encrypted file as it was in the commit that first has the state at its address. Any later version of the file
 /// comes from a clone that had not pulled.
 fn migrated_file(repo: &Repo, target: &Target) -> Result<Option<Version>> {
-    let (Some(git), history) = (
-        repo.checkout.git_of(&repo.ledger.path),
-        &repo.known.ledger_history,
-    ) else {
+    let Some(git) = repo.checkout.git_of(&repo.ledger.path) else {
         return Ok(None);
     };
+    let history = &repo.known.ledger_history;
     let entry_in = |commit: &str| history.at(repo, git, commit).get(&target.id).cloned();
     for commit in history.commits(repo, git) {
         let (parent, Some(entry)) = (format!("{commit}^"), entry_in(commit)) else {
             continue;
         };
-        let before = entry_in(&parent);
-        if !entry.address.is_remote()
-            || before
-                .as_ref()
-                .is_some_and(|before| before.address.is_remote())
-        {
+        let before = entry_in(&parent).map(|before| before.address);
+        if !entry.address.is_remote() || before.as_ref().is_some_and(Address::is_remote) {
             continue;
         }
-        let former = before
-            .iter()
-            .map(|before| &before.address)
-            .chain(entry.addresses());
-        let path = former
-            .filter_map(Address::path)
-            .last()
-            .unwrap_or(&target.plaintext);
+        let former = before.iter().chain(entry.addresses());
+        let path = former.filter_map(Address::path).last();
+        let path = path.unwrap_or(&target.plaintext);
         let file = crate::fs::with_suffix(&repo.checkout.path(path), ".enc");
         // A shallow clone lacks the parent, but has the file if the migration kept its source.
         let (text, lowest) = match git.file_in(&parent, &file)? {
             Some(text) => (Some(text), 0),
             None => (git.file_in(commit, &file)?, entry.serial),
         };
-        let version = text
-            .map(|text| repo.encryption.open_stored(text, "the migrated file"))
-            .transpose()?;
+        let Some(text) = text else { return Ok(None) };
+        let version = Some(repo.encryption.open_stored(text, "the migrated file")?);
         return Ok(version.filter(|version| (lowest..=entry.serial).contains(&version.serial)));
     }
     Ok(None)
+}
+
+/// Whether a commit of this branch has had this lineage in the ledger for a state.
+pub fn was_recorded(repo: &Repo, id: &StateId, lineage: &str) -> bool {
+    let Some(git) = repo.checkout.git_of(&repo.ledger.path) else {
+        return false;
+    };
+    let history = &repo.known.ledger_history;
+    let entry_in = |commit: &String| history.at(repo, git, commit).get(id).cloned();
+    let mut entries = history.commits(repo, git).iter().filter_map(entry_in);
+    entries.any(|entry| entry.lineage == lineage)
 }
 
 /// The ledger as each commit has it.
@@ -187,10 +204,7 @@ impl LedgerHistory {
     fn at(&self, repo: &Repo, git: &Git, commit: &str) -> Arc<Entries> {
         self.ledgers.get(commit.into(), || {
             let text = git.file_in(commit, &repo.ledger.path).ok().flatten();
-            Arc::new(
-                text.and_then(|text| ledger::parse(&text).ok())
-                    .unwrap_or_default(),
-            )
+            Arc::new(ledger::parse(&text.unwrap_or_default()).unwrap_or_default())
         })
     }
 }

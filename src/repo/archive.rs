@@ -53,24 +53,19 @@ impl<'a> Archive<'a> {
             listed: BTreeMap::new(),
         };
         let text = archive.text(&repo.ledger.path)?;
-        archive.ledger = text
-            .and_then(|text| ledger::parse(&text).ok())
-            .unwrap_or_default();
-        let with_id = |entry: &ManifestEntry| {
-            Some((
-                StateId::new(entry.stack.as_ref()?, &entry.workspace),
-                entry.clone(),
-            ))
-        };
-        archive.listed = archive.entries().iter().filter_map(with_id).collect();
+        archive.ledger = ledger::parse(&text.unwrap_or_default()).unwrap_or_default();
+        for entry in archive.entries().to_vec() {
+            if let Some(stack) = &entry.stack {
+                let id = StateId::new(stack, &entry.workspace);
+                archive.listed.insert(id, entry);
+            }
+        }
         Ok(Some(archive))
     }
 
     fn text(&self, path: &Path) -> Result<Option<String>> {
         match (&self.content, path.strip_prefix(&self.repo.checkout.root)) {
-            (Content::Commit(git, blobs), _) => {
-                blobs.get(path).map(|blob| git.blob(blob)).transpose()
-            }
+            (Content::Commit(git, blobs), _) => blobs.get(path).map(|id| git.blob(id)).transpose(),
             (Content::Checkout(dir), Ok(path)) => fs::read_text(&dir.join(path), fs::STATE_LIMIT),
             _ => Ok(None),
         }
@@ -78,20 +73,16 @@ impl<'a> Archive<'a> {
 
     /// The names of the folders in one.
     fn folders(&self, dir: &Path) -> Result<Vec<String>> {
-        Ok(
-            match (&self.content, dir.strip_prefix(&self.repo.checkout.root)) {
-                (Content::Commit(_, blobs), _) => {
-                    let inside = blobs
-                        .range(dir.to_owned()..)
-                        .map_while(|(path, _)| path.strip_prefix(dir).ok());
-                    inside
-                        .filter_map(|path| Some(path.parent()?.file_name()?.to_str()?.into()))
-                        .collect()
-                }
-                (Content::Checkout(copy), Ok(dir)) => fs::folder_names(&copy.join(dir))?,
-                _ => Vec::new(),
-            },
-        )
+        match (&self.content, dir.strip_prefix(&self.repo.checkout.root)) {
+            (Content::Commit(_, blobs), _) => {
+                let later = blobs.range(dir.to_owned()..);
+                let inside = later.map_while(|(path, _)| path.strip_prefix(dir).ok());
+                let folder = |path: &Path| Some(path.parent()?.file_name()?.to_str()?.into());
+                Ok(inside.filter_map(folder).collect())
+            }
+            (Content::Checkout(copy), Ok(dir)) => fs::folder_names(&copy.join(dir)),
+            _ => Ok(Vec::new()),
+        }
     }
 
     /// A backup's entries.
@@ -106,36 +97,23 @@ impl<'a> Archive<'a> {
         let Content::Backup(dir, _) = &self.content else {
             return Ok(None);
         };
-        self.repo
-            .encryption
-            .open_file(&dir.join(&entry.file))
-            .map(Some)
+        let file = dir.join(&entry.file);
+        self.repo.encryption.open_file(&file).map(Some)
     }
 
     /// The paths that the stack has had, newest first.
     fn paths(&self, target: &Target) -> Result<Vec<String>> {
         let (ledger, stack) = (self.repo.ledger.saved()?, &target.id.stack);
-        let formerly =
-            ledger::of_stack(&ledger, stack).flat_map(|(_, entry)| entry.formerly.iter().rev());
-        Ok([stack]
-            .into_iter()
-            .chain(formerly.map(|former| &former.stack))
-            .cloned()
-            .collect())
+        let former = ledger::formerly(&ledger, stack).map(|former| &former.stack);
+        Ok([stack].into_iter().chain(former).cloned().collect())
     }
 
     fn layouts(&self, target: &Target) -> Result<Vec<Files>> {
-        let mut layouts = Vec::from_iter(
-            target
-                .stack
-                .as_ref()
-                .and_then(|stack| stack.files().cloned()),
-        );
+        let own = target.stack.as_ref().and_then(|stack| stack.files());
+        let mut layouts = Vec::from_iter(own.cloned());
         for path in self.paths(target)? {
-            layouts.push(self.repo.usual_files(&path));
-            layouts.push(Files::beside(
-                self.repo.checkout.path(path).join(STATE_FILE),
-            ));
+            let in_stack = self.repo.checkout.path(&path).join(STATE_FILE);
+            layouts.extend([self.repo.usual_files(&path), Files::beside(in_stack)]);
         }
         Ok(layouts)
     }
@@ -155,42 +133,26 @@ impl<'a> Archive<'a> {
 
     /// The target's state as it was then. Of several copies, the one with the highest serial.
     pub fn read(&self, target: &Target) -> Result<Option<Version>> {
-        let (root, workspace) = (&self.repo.checkout.root, &target.id.workspace);
-        let ids: Vec<_> = self
-            .paths(target)?
-            .iter()
-            .map(|path| StateId::new(path, workspace))
-            .collect();
-        if let Some(entry) = ids.iter().find_map(|id| self.listed.get(id)) {
-            return self.read_entry(entry);
+        let (repo, workspace) = (self.repo, &target.id.workspace);
+        let mut plaintexts = indexmap::IndexSet::new();
+        for path in self.paths(target)? {
+            let id = StateId::new(&path, workspace);
+            if let Some(entry) = self.listed.get(&id) {
+                return self.read_entry(entry);
+            }
+            let recorded = self.ledger.get(&id).and_then(|entry| entry.address.path());
+            plaintexts.extend(recorded.map(|path| repo.checkout.path(path)));
         }
-        let recorded = ids
-            .iter()
-            .filter_map(|id| self.ledger.get(id)?.address.path());
-        let mut plaintexts: indexmap::IndexSet<_> =
-            recorded.map(|path| self.repo.checkout.path(path)).collect();
-        plaintexts.extend(
-            self.layouts(target)?
-                .iter()
-                .map(|files| files.of(workspace)),
-        );
-        let mut newest: Option<Version> = None;
-        for address in plaintexts.iter().flat_map(|path| Address::pair(root, path)) {
-            let text = self.text(&address.file(root).unwrap_or_default())?;
-            let Some(text) = text.filter(|text| !text.is_empty() || address.is_encrypted()) else {
-                continue;
-            };
-            let version = self
-                .repo
-                .encryption
-                .open_stored(text, &format!("{address} in {}", self.name))?;
-            if newest
-                .as_ref()
-                .is_none_or(|newest| newest.serial < version.serial)
-            {
-                newest = Some(version);
+        plaintexts.extend(self.layouts(target)?.iter().map(|them| them.of(workspace)));
+        let pair = |path: &PathBuf| Address::pair(&repo.checkout.root, path);
+        let mut versions = Vec::new();
+        for address in plaintexts.iter().flat_map(pair) {
+            let text = self.text(&repo.file(&address).unwrap_or_default())?;
+            if let Some(text) = text.filter(|text| !text.is_empty() || address.is_encrypted()) {
+                let label = format!("{address} in {}", self.name);
+                versions.push(repo.encryption.open_stored(text, &label)?);
             }
         }
-        Ok(newest)
+        Ok(versions.into_iter().rev().max_by_key(|it| it.serial))
     }
 }

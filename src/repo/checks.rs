@@ -48,13 +48,9 @@ pub fn vault(repo: &Repo, report: &mut Report) -> bool {
         Some(left) => format!("valid for {}", humantime::format_duration(left)),
         None => "valid".into(),
     };
+    let is_open = |()| "reachable and unsealed".into();
     report.check("vault address", vault.address().map(origin))
-        && report.check(
-            "vault seal",
-            vault
-                .check_health()
-                .map(|()| "reachable and unsealed".into()),
-        )
+        && report.check("vault seal", vault.check_health().map(is_open))
         && report.check("vault token", vault.check_token().map(lasts))
 }
 
@@ -86,21 +82,17 @@ pub fn databases<'a>(
 }
 
 fn connects(server: &Server, report: &mut Report) -> bool {
-    let tls = if server.info.is_socket() {
-        "a Unix socket".into()
-    } else {
-        format!(
-            "sslmode={}",
-            server.info.get("sslmode").unwrap_or("require")
-        )
-    };
+    let mut tls = format!(
+        "sslmode={}",
+        server.info.get("sslmode").unwrap_or("require")
+    );
+    if server.info.is_socket() {
+        tls = "a Unix socket".into();
+    }
     let described = |_| format!("{}, {tls}, primary, UTF8", server.info.label());
-    report.check(
-        "credentials",
-        server
-            .credentials(None)
-            .map(|(user, _)| format!("user {user}")),
-    ) && report.check("database", server.is_pooled().map(described))
+    let user = server.credentials(None).map(|(user, _)| user);
+    report.check("credentials", user.map(|user| format!("user {user}")))
+        && report.check("database", server.is_pooled().map(described))
 }
 
 /// The variables that let another program use these stacks, and this one's Vault session.

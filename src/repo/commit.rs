@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Outcome, Repo, Report, former};
+use super::{Entry, Outcome, Repo, Report, former};
 use crate::error::Result;
 use crate::git::Git;
 use crate::notice::{note, warning};
@@ -31,22 +31,16 @@ fn commit_files(repo: &Repo, git: &Git, report: &Report, summary: &str) -> Resul
     let (changed, root) = (git.uncommitted()?, &repo.checkout.root);
     let (mut files, mut names) = (Vec::new(), BTreeSet::new());
     // Nothing says that what a failed stack has in its file is right.
-    let done = report
-        .stacks
-        .iter()
-        .filter(|entry| entry.error.is_none() && entry.outcome != Outcome::Skipped);
+    let is_done = |entry: &&Entry| entry.error.is_none() && entry.outcome != Outcome::Skipped;
+    let done = report.stacks.iter().filter(is_done);
     for (target, name) in
         done.filter_map(|entry| Some((entry.target.as_ref()?, entry.name.as_str())))
     {
-        let former = former::addresses(repo, target, true)?;
-        let removed = former
-            .iter()
-            .filter_map(|address| address.file(root))
-            .filter(|file| !file.exists());
-        for file in removed
-            .chain(target.address.file(root))
-            .filter(|file| changed.contains(file))
-        {
+        let former = former::addresses(repo, target)?;
+        let former = former.iter().filter_map(|address| address.file(root));
+        let removed = former.filter(|file| !file.exists());
+        let touched = removed.chain(target.address.file(root));
+        for file in touched.filter(|file| changed.contains(file)) {
             files.push(file);
             names.insert(name);
         }

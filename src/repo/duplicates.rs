@@ -34,12 +34,10 @@ impl Duplicates {
 
     fn others_of_lineage(&self, repo: &Repo, id: &StateId, lineage: &str) -> Vec<StateId> {
         let mut by_lineage = lock(self.by_lineage.get_or_init(|| {
-            let mut recorded: HashMap<_, Vec<_>> = HashMap::new();
+            let mut recorded: HashMap<_, Vec<StateId>> = HashMap::new();
             for (id, entry) in repo.ledger.saved().unwrap_or_default().iter() {
-                recorded
-                    .entry(entry.lineage.clone())
-                    .or_default()
-                    .push(id.clone());
+                let of_lineage = recorded.entry(entry.lineage.clone()).or_default();
+                of_lineage.push(id.clone());
             }
             Mutex::new(recorded)
         }));
@@ -54,6 +52,6 @@ impl Duplicates {
 /// A state that cannot be read says so itself, when its turn comes.
 fn objects(repo: &Repo, id: &StateId) -> Option<HashSet<String>> {
     let target = repo.target(repo.owners().ok()?.stacks.get(&id.stack)?, &id.workspace)?;
-    let found = Reader::new(repo, &target).stored().ok()?;
+    let found = Reader::unlocked(repo, &target).stored().ok()?;
     Some(found.version()?.parts().objects().into_iter().collect())
 }

@@ -6,10 +6,8 @@ use std::path::PathBuf;
 
 use super::recorded::{self, LedgerChange};
 use super::run_locks::READING;
-use super::{
-    Entry, LedgerUpdate, Outcome, Reader, Repo, Transaction, WriteOptions, check, errored,
-    working_copy,
-};
+use super::{Entry, LedgerUpdate, Outcome, Reader, Repo, Transaction, WriteOptions};
+use super::{check, errored, working_copy};
 use crate::backend::extend_history;
 use crate::error::{Error, Result, error};
 use crate::model::{Facts, Found, Purpose, Role, Version, errored_refusal};
@@ -31,23 +29,16 @@ pub struct EngineRun {
 
 impl EngineRun {
     /// Refuses unless the engine will see the right state and its result can be stored, then decrypts.
-    pub fn prepare(
-        repo: &Repo,
-        target: &Target,
-        purpose: Purpose,
-        entry: &mut Entry,
-    ) -> Result<Self> {
+    pub fn prepare(repo: &Repo, target: &Target, to: Purpose, entry: &mut Entry) -> Result<Self> {
         let state = |facts: &Facts| facts.state().map(|state| state.lineage_serial());
+        let mut before = Self::default();
         if target.address.is_remote() {
-            let state = state(&check(&mut Reader::new(repo, target), purpose)?);
-            return Ok(Self {
-                state,
-                holder: holder(repo, target),
-                ..Self::default()
-            });
+            before.state = state(&check(&mut Reader::unlocked(repo, target), to)?);
+            before.holder = holder(repo, target);
+            return Ok(before);
         }
         let mut transaction = Transaction::begin(repo, target)?;
-        let facts = check(&mut transaction.reader, purpose)?;
+        let facts = check(&mut transaction.reader, to)?;
         let stored = facts.version(Role::Stored);
         let file = stored.and_then(|stored| stored.encrypted.as_deref());
         match &facts.recipients {
@@ -56,15 +47,10 @@ impl EngineRun {
             None => {}
         }
         transaction.make_private()?;
-        let before = Self {
-            state: state(&facts),
-            had_plaintext: facts.version(Role::Plaintext).is_some(),
-            backups: engine::backups(&target.plaintext)?,
-            holder: None,
-        };
-        if let Some(stored) = stored
-            && facts.needs_decrypt()
-        {
+        before.state = state(&facts);
+        before.had_plaintext = facts.version(Role::Plaintext).is_some();
+        before.backups = engine::backups(&target.plaintext)?;
+        if let (Some(stored), true) = (stored, facts.needs_decrypt()) {
             working_copy::decrypt(&mut transaction, stored, None, entry)?;
         }
         Ok(before)
@@ -75,36 +61,34 @@ impl EngineRun {
         if self.had_plaintext || target.address.is_remote() {
             return Ok(());
         }
-        let dir = repo.checkout.path(&target.id.stack);
+        let (id, dir) = (&target.id, repo.stack_dir(target));
         let lock = repo.checkout.try_lock(&dir);
         if lock.is_err() || repo.checkout.lock_holder(&dir.join(READING)).is_some() {
-            note!(
-                "{}: another run is using the plaintext, so it stays",
-                target.id
-            );
+            note!("{id}: another run is using the plaintext, so it stays");
             return Ok(());
         }
         self.store_file(repo, target, entry)
     }
 
     /// Stores what the command changed, and leaves no plaintext that was not there before.
-    pub fn finish(
-        &self,
-        repo: &Repo,
-        target: &Target,
-        failed: bool,
-        entry: &mut Entry,
-    ) -> Result<()> {
+    pub fn finish(&self, repo: &Repo, target: &Target, code: u8, entry: &mut Entry) -> Result<()> {
         if !target.address.is_remote() {
             self.store_file(repo, target, entry)?;
         }
         if let Some(address) = errored(repo, target)?.pop() {
-            repo.stores(target)
-                .make_private(&address.file(&repo.checkout.root).unwrap_or_default())?;
+            let file = repo.file(&address).unwrap_or_default();
+            repo.stores(target).make_private(&file)?;
             return Err(errored_refusal(&target.id, &address));
         }
-        if target.address.is_remote() {
-            self.record_row(repo, target, failed, entry)?;
+        // The engine's own message describes the caller. A session that held the lock throughout is why it failed.
+        if let (Some(before), 1) = (&self.holder, code)
+            && holder(repo, target) == self.holder
+        {
+            let hint = format!("if that run is dead, {}", target.id.run("unlock", ""));
+            return Err(Error::locked("the row", before).hint(hint));
+        }
+        if target.address.is_remote() && recorded::entry(repo, target)?.is_none() {
+            self.record_row(repo, target, entry)?;
         }
         Ok(())
     }
@@ -113,12 +97,8 @@ impl EngineRun {
         entry.outcome = Outcome::Same;
         let stays = |error: Error| {
             let file = repo.checkout.show(&target.plaintext);
-            let again = format!("mend that, then run {}", target.id.command("encrypt", ""));
-            error
-                .within(format_args!(
-                    "the state is not encrypted, and stays in {file}"
-                ))
-                .or_hint(again)
+            let error = error.within(format!("the state is not encrypted, and stays in {file}"));
+            error.or_hint(format!("mend that, then {}", target.id.run("encrypt", "")))
         };
         let mut transaction = Transaction::begin(repo, target).map_err(stays)?;
         let Some(state) = self.read_result(&mut transaction.reader).map_err(stays)? else {
@@ -126,29 +106,20 @@ impl EngineRun {
         };
         // Other clones must hear of it even if it cannot be encrypted.
         let now = state.lineage_serial();
-        if !state.is_placeholder()
-            && self
-                .state
-                .as_ref()
-                .is_none_or(|before| now.check_at_least(before).is_ok())
-        {
-            repo.journal
-                .publish(&target.id, Some(Latest::State(now.clone())));
+        let has_not_fallen = |before| now.check_at_least(before).is_ok();
+        if !state.is_placeholder() && self.state.as_ref().is_none_or(has_not_fallen) {
+            let latest = Latest::State(now.clone());
+            repo.journal.publish(&target.id, Some(latest));
         }
         // A run that changed nothing changes no tracked file.
         let mut options = WriteOptions::default();
         if self.had_plaintext || self.state != Some(now) {
             options.ledger = LedgerUpdate::Enter;
         }
-        working_copy::encrypt(
-            &mut transaction,
-            &state,
-            options,
-            !self.had_plaintext,
-            entry,
-        )
-        .map_err(stays)?;
-        if !self.had_plaintext {
+        let to_remove = !self.had_plaintext;
+        working_copy::encrypt(&mut transaction, &state, options, to_remove, entry)
+            .map_err(stays)?;
+        if to_remove {
             transaction.remove_plaintext(&self.backups)?;
             transaction.commit()?;
         }
@@ -167,11 +138,10 @@ impl EngineRun {
             }
             Found::Nothing if self.state.is_some() && is_deleted() => {
                 repo.journal.publish(&target.id, None);
-                repo.stores(target).base(&target.plaintext).remove()?;
-                let retire = target.id.command("retire", "");
+                repo.base(target).remove()?;
+                let (id, retire) = (&target.id, target.id.run("retire", ""));
                 warning!(
-                    "{}: the command deleted the state, which `tgstate history` still lists; if that was meant, run {retire}",
-                    target.id
+                    "{id}: the command deleted the state, which `tgstate history` still lists; if that was meant, {retire}"
                 );
             }
             _ => {}
@@ -179,35 +149,13 @@ impl EngineRun {
         Ok(None)
     }
 
-    fn record_row(
-        &self,
-        repo: &Repo,
-        target: &Target,
-        failed: bool,
-        entry: &mut Entry,
-    ) -> Result<()> {
-        // The engine's own message describes the caller. A session that held the lock throughout is why it failed.
-        if let Some(before) = &self.holder
-            && failed
-            && holder(repo, target) == self.holder
-        {
-            let hint = format!(
-                "if that run is dead, run {}",
-                target.id.command("unlock", "")
-            );
-            return Err(Error::locked("the row", before).hint(hint));
-        }
-        if recorded::entry(repo, target)?.is_some() {
-            return Ok(());
-        }
+    fn record_row(&self, repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
         let mut transaction = Transaction::outside(repo, target);
         let found = transaction.reader.stored();
         let found =
             found.map_err(|error| error.within("the state could not be entered in the ledger"))?;
-        let Some(state) = found
-            .real()
-            .filter(|state| self.state != Some(state.lineage_serial()))
-        else {
+        let has_changed = |state: &&Version| self.state != Some(state.lineage_serial());
+        let Some(state) = found.real().filter(has_changed) else {
             return Ok(());
         };
         transaction.change_ledger(LedgerChange::Enter(state.clone()));

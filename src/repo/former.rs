@@ -6,7 +6,7 @@ use super::{Claim, Reader, Repo, recorded};
 use crate::engine::BackendRecord;
 use crate::error::Result;
 use crate::fs;
-use crate::model::{Address, Copy, Role, StateId};
+use crate::model::{Address, Found, Role, StateCopy, StateId};
 use crate::records::ledger;
 use crate::stack::{CACHE, Files, STATE_FILE, Stack, Target, cache_dirs};
 
@@ -15,17 +15,13 @@ pub fn layouts(repo: &Repo, path: &str, stack: Option<&Stack>) -> Result<Vec<Fil
     let dir = repo.checkout.path(path);
     let mut dirs = vec![dir.clone()];
     // Terragrunt copies the stack's folder into its cache, so a state that lives there is found there too.
-    let is_copied = stack
-        .and_then(Stack::files)
-        .is_some_and(|files| files.path.starts_with(&dir));
-    let cache = match stack {
-        Some(Stack {
-            cache: Some(cache),
-            dir: now,
-            ..
-        }) if *now == dir || !cache.starts_with(now) => cache.clone(),
-        _ => dir.join(CACHE),
-    };
+    let files = stack.and_then(Stack::files);
+    let is_copied = files.is_some_and(|files| files.path.starts_with(&dir));
+    let own_cache = stack.and_then(|stack| {
+        let cache = stack.cache.clone()?;
+        (stack.dir == dir || !cache.starts_with(&stack.dir)).then_some(cache)
+    });
+    let cache = own_cache.unwrap_or(dir.join(CACHE));
     if !is_copied {
         dirs.extend(cache_dirs(&cache, &dir)?);
     }
@@ -44,9 +40,9 @@ pub fn layouts(repo: &Repo, path: &str, stack: Option<&Stack>) -> Result<Vec<Fil
 
 /// The same for a target, under its present path and the one that it was renamed from.
 pub fn target_layouts(repo: &Repo, target: &Target) -> Result<Vec<Files>> {
-    let mut all = layouts(repo, &target.id.stack, target.stack.as_deref())?;
-    if let Some(path) = &target.renamed_from {
-        all.extend(layouts(repo, path, target.stack.as_deref())?);
+    let mut all = Vec::new();
+    for path in recorded::paths(repo, target)? {
+        all.extend(layouts(repo, &path, target.stack.as_deref())?);
     }
     Ok(all)
 }
@@ -55,29 +51,20 @@ pub fn target_layouts(repo: &Repo, target: &Target) -> Result<Vec<Files>> {
 /// and not in the ledger. A table is believed unless the row that leads to it turns out to be a stranger's.
 pub fn rows_beside(repo: &Repo, target: &Target) -> Result<Vec<Address>> {
     let (ledger, mut rows) = (repo.ledger.saved()?, Vec::new());
-    let paths = [&target.id.stack].into_iter().chain(&target.renamed_from);
-    for (id, _) in paths.flat_map(|path| ledger::of_stack(&ledger, path)) {
+    let paths = recorded::paths(repo, target)?;
+    for (id, _) in paths.iter().flat_map(|old| ledger::of_stack(&ledger, old)) {
         let mut sibling = target.clone();
         sibling.id = StateId::new(&target.id.stack, &id.workspace);
         sibling.address = target.address.in_workspace(&id.workspace);
         let Some(entry) = recorded::entry(repo, &sibling)? else {
             continue;
         };
-        let open = entry
-            .formerly
-            .iter()
-            .filter(|former| !former.retired)
-            .map(|former| &former.address);
-        for address in open.chain([&entry.address]) {
-            if !address.is_remote() || *address == sibling.address {
-                continue;
-            }
-            let found = Reader::new(repo, &sibling).read(address);
-            if !found.is_ok_and(|found| {
-                found
-                    .real()
-                    .is_some_and(|state| state.lineage != entry.lineage)
-            }) {
+        let is_strangers =
+            |found: Found| found.real().is_some_and(|row| row.lineage != entry.lineage);
+        for address in entry.unretired().chain([&entry.address]) {
+            let read = || Reader::unlocked(repo, &sibling).read(address);
+            if address.is_remote() && *address != sibling.address && !read().is_ok_and(is_strangers)
+            {
                 rows.push(address.in_workspace(&target.id.workspace));
             }
         }
@@ -86,80 +73,70 @@ pub fn rows_beside(repo: &Repo, target: &Target) -> Result<Vec<Address>> {
 }
 
 /// Every address but its own at which the state may have been, whether or not anything is there now.
-pub fn addresses(repo: &Repo, target: &Target, retired_too: bool) -> Result<Vec<Address>> {
+pub fn addresses(repo: &Repo, target: &Target) -> Result<Vec<Address>> {
     let mut layouts = target_layouts(repo, target)?;
     let mut stored = Vec::new();
     match recorded::entry(repo, target)? {
         Some(entry) => {
-            stored.push(entry.address);
-            for former in entry
-                .formerly
-                .into_iter()
-                .filter(|former| retired_too || !former.retired)
-            {
+            stored.extend(entry.addresses().cloned());
+            for former in entry.formerly {
                 if !repo.checkout.path(&former.stack).exists() {
                     layouts.push(repo.usual_files(&former.stack));
                 }
-                stored.push(former.address);
             }
         }
         None => stored = rows_beside(repo, target)?,
     }
-    let root = &repo.checkout.root;
-    stored.extend(
-        layouts
-            .iter()
-            .map(|files| Address::encrypted(root, &files.of(&target.id.workspace))),
-    );
+    let files = layouts.iter().map(|files| files.of(&target.id.workspace));
+    stored.extend(files.map(|file| Address::encrypted(&repo.checkout.root, &file)));
     let mut addresses = Vec::new();
     for address in stored {
         if address != target.address && !addresses.contains(&address) {
-            let plaintext = address.plaintext();
-            addresses.push(address);
-            addresses.extend(plaintext);
+            addresses.extend([address.clone()].into_iter().chain(address.plaintext()));
         }
     }
     Ok(addresses)
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    Files,
+    Everywhere,
+}
+
 /// Reads the former addresses that hold something of this state's.
-pub fn leftovers(reader: &mut Reader<'_>, with_remote: bool) -> Result<Vec<Copy>> {
+pub fn leftovers(reader: &mut Reader<'_>, reach: Reach) -> Result<Vec<StateCopy>> {
     let (repo, target) = (reader.repo, reader.target);
-    let root = &repo.checkout.root;
-    let mut addresses = addresses(repo, target, false)?;
-    addresses.retain(|address| {
-        address
-            .file(root)
-            .map_or(with_remote, |file| fs::present(&file))
+    let (entry, mut addresses) = (recorded::entry(repo, target)?, addresses(repo, target)?);
+    let is_retired = |address: &Address| {
+        entry
+            .as_ref()
+            .is_some_and(|entry| entry.has_retired(address))
+    };
+    // A row that was retired stays gone. A file may come back, with a merge or in another clone.
+    addresses.retain(|address| match repo.file(address) {
+        Some(file) => fs::present(&file),
+        None => reach == Reach::Everywhere && !is_retired(address),
     });
-    if addresses.is_empty() {
-        return Ok(Vec::new());
-    }
     // Through a symbolic link, two paths are one file.
-    let real_file = |address: &Address| Some(fs::resolve(&address.file(root)?));
-    let mut files: HashSet<_> = target
-        .own_addresses()
-        .iter()
-        .filter_map(real_file)
-        .collect();
-    let (owners, entry, mut copies) = (repo.owners()?, recorded::entry(repo, target)?, Vec::new());
+    let real_file = |address: &Address| Some(fs::resolve(&repo.file(address)?));
+    let (mut seen, mut copies) = (HashSet::new(), Vec::new());
+    if !addresses.is_empty() {
+        seen.extend(target.own_addresses().iter().filter_map(real_file));
+    }
     for address in addresses {
-        let is_repeat = real_file(&address).is_some_and(|file| !files.insert(file))
-            || recorded::is_own_row(repo, target, &address).unwrap_or(false);
-        let owner = owners.other_owner(repo, target, &address);
+        let is_repeat = real_file(&address).is_some_and(|file| !seen.insert(file))
+            || recorded::is_own(repo, target, &address) == Ok(true);
+        let owner = repo.owners()?.other_owner(repo, target, &address);
         if is_repeat || owner.is_some_and(|(claim, _)| claim > Claim::Usual) {
             continue;
         }
-        let copy = Copy {
-            role: Role::Leftover,
-            found: reader.read(&address),
-            address,
-        };
-        // Anyone may have used a table since, so there the place alone proves nothing.
+        // Anyone may have used a table or a retired path since, so there the place alone proves nothing.
+        let is_open_to_all = address.is_remote() || is_retired(&address);
+        let copy = reader.copy(Role::Leftover, address);
         let lineages = copy.version().zip(entry.as_ref());
-        let is_strangers = copy.address.is_remote()
-            && lineages.is_some_and(|(found, entry)| found.lineage != entry.lineage);
-        if !is_strangers && !copy.found.as_ref().is_ok_and(|found| found.is_nothing()) {
+        let differs = lineages.is_some_and(|(found, entry)| found.lineage != entry.lineage);
+        if !(is_open_to_all && differs || copy.is_nothing()) {
             copies.push(copy);
         }
     }

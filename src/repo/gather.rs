@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use super::{Reader, Repo, ancestry, former, orphans, recorded};
-use crate::engine;
+use super::former::{self, Reach};
+use super::{Reader, Repo, ancestry, orphans, recorded};
 use crate::error::{Problem, Result, error};
-use crate::fs;
-use crate::model::{Address, Copy, Facts, Found, Purpose, Role, blocks, first_blocking, health};
+use crate::model::{Address, Facts, Found, Purpose, Role, blocks, first_blocking, health};
 use crate::records::ledger;
 use crate::stack::Target;
 use crate::state::{Verdict, judge};
+use crate::{engine, fs};
 
 /// The facts, unless a finding stops this purpose.
 pub fn check(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
@@ -23,17 +23,15 @@ pub fn check(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
 pub fn gather(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
     let (repo, target) = (reader.repo, reader.target);
     let entry = recorded::entry(repo, target)?;
-    let mut facts = Facts {
-        ledger: entry.as_ref().map(ledger::Entry::lowest),
-        ledger_has_address: entry
-            .as_ref()
-            .is_some_and(|entry| entry.address == target.address),
-        last_write: recorded::last_write(repo, target, entry.as_ref())?,
-        ..Facts::default()
-    };
+    let mut facts = Facts::default();
+    if let Some(entry) = &entry {
+        facts.ledger = Some(entry.lowest());
+        facts.ledger_has_address = entry.address == target.address;
+    }
+    facts.last_write = recorded::last_write(repo, target)?;
     add_copies(reader, &mut facts)?;
-    if target.address.plaintext().is_some() {
-        add_local_facts(repo, target, purpose, &mut facts)?;
+    if target.address.is_encrypted() {
+        add_local(repo, target, purpose, &mut facts)?;
     }
     if facts.state().is_none() && facts.is_readable() {
         add_traces(repo, target, &mut facts)?;
@@ -41,57 +39,36 @@ pub fn gather(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
     if blocks(Problem::Shared, purpose) {
         facts.other_owner = repo.owners()?.sharing(repo, target);
     }
-    let duplicate = if entry.is_some() {
-        Problem::Duplicate
-    } else {
-        Problem::Copied
-    };
-    if let Some(stored) = facts.version(Role::Stored)
-        && blocks(duplicate, purpose)
-    {
-        facts.duplicate = repo.known.duplicates.find(repo, target, stored);
+    let duplicate = entry.map_or(Problem::Copied, |_| Problem::Duplicate);
+    if let (Some(stored), true) = (facts.version(Role::Stored), blocks(duplicate, purpose)) {
+        facts.duplicate = repo.duplicate_of(target, stored);
     }
     Ok(facts)
 }
 
 fn add_copies(reader: &mut Reader<'_>, facts: &mut Facts) -> Result<()> {
     let (repo, target) = (reader.repo, reader.target);
-    let mut read = |role, address: Address| Copy {
-        role,
-        found: reader.read(&address),
-        address,
-    };
-    facts
-        .copies
-        .push(read(Role::Stored, target.address.clone()));
-    facts.copies.extend(
-        target
-            .address
-            .plaintext()
-            .map(|address| read(Role::Plaintext, address)),
-    );
-    let errored: Vec<_> = errored(repo, target)?
-        .into_iter()
-        .map(|address| read(Role::Errored, address))
-        .collect();
+    let roles = [Role::Stored, Role::Plaintext].into_iter();
+    for (role, address) in roles.zip(target.own_addresses()) {
+        facts.copies.push(reader.copy(role, address));
+    }
     // Tier 0 works with the database down, once the ledger has it where it is.
-    let with_remote = target.address.is_remote() || !facts.meets_ledger();
-    facts.copies.extend(former::leftovers(reader, with_remote)?);
-    facts.copies.extend(errored);
+    let mut reach = Reach::Everywhere;
+    if !target.address.is_remote() && facts.meets_ledger() {
+        reach = Reach::Files;
+    }
+    facts.copies.extend(former::leftovers(reader, reach)?);
+    for address in errored(repo, target)? {
+        facts.copies.push(reader.copy(Role::Errored, address));
+    }
 
-    let [
-        Copy {
-            found: Ok(Found::State(stored)),
-            ..
-        },
-        others @ ..,
-    ] = &mut facts.copies[..]
-    else {
+    let (own, others) = facts.copies.split_at_mut(1);
+    let Ok(Found::State(stored)) = &mut own[0].found else {
         return Ok(());
     };
     for copy in others {
         if let Some(other) = copy.version()
-            && (copy.role == Role::Leftover || judge(stored, Some(other), None) == Verdict::Forked)
+            && (copy.is_leftover() || judge(stored, Some(other)) == Verdict::Forked)
         {
             **stored = ancestry::trace(repo, target, stored, other);
         }
@@ -99,28 +76,16 @@ fn add_copies(reader: &mut Reader<'_>, facts: &mut Facts) -> Result<()> {
     Ok(())
 }
 
-fn add_local_facts(
-    repo: &Repo,
-    target: &Target,
-    purpose: Purpose,
-    facts: &mut Facts,
-) -> Result<()> {
+fn add_local(repo: &Repo, target: &Target, purpose: Purpose, facts: &mut Facts) -> Result<()> {
     let stored = facts.version(Role::Stored).cloned();
     if let (Some(stored), None) = (&stored, facts.version(Role::Plaintext)) {
-        facts.base = repo
-            .stores(target)
-            .base(&target.plaintext)
-            .unmerged(stored, &repo.encryption);
+        facts.base = repo.base(target).unmerged(stored, &repo.encryption);
     }
-    let ignorable = || repo.checkout.check_ignorable(&target.plaintext);
-    facts.ignore_failure = check_reaches_git(repo, target)
-        .and_then(|()| ignorable())
-        .err();
+    let ignorable = |()| repo.checkout.check_ignorable(&target.plaintext);
+    facts.ignore_failure = check_reaches_git(repo, target).and_then(ignorable).err();
     if blocks(Problem::Unwritable, purpose) {
-        let file = stored
-            .as_ref()
-            .and_then(|stored| stored.encrypted.as_deref());
-        match repo.encryption.recipients_over(target, file) {
+        let file = stored.and_then(|stored| stored.encrypted);
+        match repo.encryption.recipients_over(target, file.as_deref()) {
             Ok(recipients) => facts.recipients = Some(recipients),
             Err(error) => facts.unwritable = Some(error),
         }
@@ -130,10 +95,8 @@ fn add_local_facts(
     }
     if purpose != Purpose::Backup {
         match check_lock_paths(repo).and_then(|()| repo.journal.read(&target.id.stack)) {
-            Ok(lock) => {
-                facts.latest = lock.and_then(|mut lock| lock.latest.remove(&target.id.workspace))
-            }
-            Err(error) => facts.journal_failure = Some(error),
+            Ok(Some(mut lock)) => facts.latest = lock.latest.remove(&target.id.workspace),
+            read => facts.journal_failure = read.err(),
         }
     }
     Ok(())
@@ -141,28 +104,46 @@ fn add_local_facts(
 
 /// Looks for signs that a stack with no state once had one.
 fn add_traces(repo: &Repo, target: &Target, facts: &mut Facts) -> Result<()> {
-    if let Some(file) = target.address.file(&repo.checkout.root) {
-        facts.not_checked_out = repo.checkout.leaves_out(&file)?;
-        if let Some(base) = repo
-            .stores(target)
-            .base(&target.plaintext)
-            .version(&repo.encryption)
-            && !recorded::is_known(repo, &base.lineage, &target.address)?
-        {
-            facts.base = Some(base);
-        }
+    let file = repo.file(&target.address);
+    if let Some(file) = &file {
+        facts.not_checked_out = repo.checkout.leaves_out(file)?;
+    }
+    if (file.is_some() || facts.last_write.is_some())
+        && let Some(base) = repo
+            .base_version(target)
+            .filter(|base| !base.is_placeholder())
+        && !recorded::is_known(repo, &base.lineage, &target.address)?
+    {
+        facts.base = Some(base);
+    }
+    if facts.ledger.is_none() && has_ended(repo, target, facts) {
+        (facts.base, facts.last_write) = (None, None);
     }
     let mut plaintexts = vec![target.plaintext.clone()];
-    plaintexts.extend(
-        facts
-            .with_role(Role::Leftover)
-            .filter_map(|copy| Some(repo.checkout.path(copy.address.path()?))),
-    );
+    for copy in facts.with_role(Role::Leftover) {
+        plaintexts.extend(copy.address.path().map(|path| repo.checkout.path(path)));
+    }
     facts.engine_backup = engine_backup(repo, &plaintexts)?;
-    if target.id.is_default() && facts.ledger.is_none() {
+    if target.id.is_default() && facts.ledger.is_none() && target.renamed_from.is_none() {
         facts.stranded = orphans::stranded_beside(repo, &target.id.stack)?;
     }
     Ok(())
+}
+
+/// Whether the state that this clone remembers has since been destroyed, or retired by a colleague.
+fn has_ended(repo: &Repo, target: &Target, facts: &Facts) -> bool {
+    let last = facts.last_write.as_ref();
+    // Git can drop an entry by accident, but not the row with it.
+    if let Some(last) = last.filter(|last| last.address.is_remote()) {
+        return last.address == target.address
+            && ancestry::was_recorded(repo, &target.id, &last.lineage);
+    }
+    if last.is_none() && facts.base.is_none() {
+        return false;
+    }
+    let lowest = last.map_or(0, |last| last.version.0);
+    let newest = orphans::last_version(repo, target);
+    newest.is_some_and(|newest| !newest.has_objects() && newest.serial >= lowest)
 }
 
 /// The latest backup beside any of these, if it has resources. Its path is from the working directory.
@@ -171,13 +152,11 @@ fn engine_backup(repo: &Repo, plaintexts: &[PathBuf]) -> Result<Option<String>> 
     for plaintext in plaintexts {
         backups.extend(engine::backups(plaintext)?);
     }
-    let versions = backups
-        .iter()
-        .filter_map(|file| Some((file, repo.encryption.open_file(file).ok()?)));
-    let latest = versions.max_by_key(|(_, version)| version.serial);
-    Ok(latest
-        .filter(|(_, version)| version.has_objects())
-        .map(|(file, _)| fs::relative(&repo.checkout.cwd, file)))
+    let open = |file: PathBuf| Some((repo.encryption.open_file(&file).ok()?, file));
+    let versions = backups.into_iter().filter_map(open);
+    let latest = versions.max_by_key(|(version, _)| version.serial);
+    let latest = latest.filter(|(version, _)| version.has_objects());
+    Ok(latest.map(|(_, file)| fs::relative(&repo.checkout.cwd, &file)))
 }
 
 /// The errored states that are this workspace's: by lineage, else by the workspace selected beside them.
@@ -187,14 +166,9 @@ pub fn errored(repo: &Repo, target: &Target) -> Result<Vec<Address>> {
     };
     let (ledger, mut addresses) = (repo.ledger.saved()?, Vec::new());
     for file in engine::errored_files(stack)? {
-        let lineage = repo
-            .encryption
-            .open_file(&file)
-            .map(|version| version.lineage.clone())
-            .ok();
-        let known = ledger::of_stack(&ledger, &stack.path)
-            .find(|(_, entry)| Some(&entry.lineage) == lineage.as_ref());
-        let workspace = match known {
+        let lineage = repo.encryption.open_file(&file).map(|it| it.state.lineage);
+        let mut entries = ledger::of_stack(&ledger, &stack.path);
+        let workspace = match entries.find(|(_, entry)| Ok(&entry.lineage) == lineage.as_ref()) {
             Some((id, _)) => id.workspace.clone(),
             None => engine::selected_workspace(fs::parent(&file)),
         };
@@ -207,7 +181,7 @@ pub fn errored(repo: &Repo, target: &Target) -> Result<Vec<Address>> {
 
 /// Fails unless git would take the target's encrypted file, and the ledger.
 pub fn check_reaches_git(repo: &Repo, target: &Target) -> Result<()> {
-    let Some(file) = target.address.file(&repo.checkout.root) else {
+    let Some(file) = repo.file(&target.address) else {
         return Ok(());
     };
     if target.is_in_cache() {
@@ -225,29 +199,17 @@ pub fn check_reaches_git(repo: &Repo, target: &Target) -> Result<()> {
 
 /// Fails if `vault.lock` gives two Tier 0 stacks one lock.
 pub fn check_lock_paths(repo: &Repo) -> Result<()> {
-    let Some(pattern) = repo
-        .config
-        .vault
-        .lock
-        .as_ref()
-        .filter(|pattern| !pattern.is_unique())
-    else {
+    let pattern = repo.config.vault.lock.as_ref();
+    let Some(pattern) = pattern.filter(|pattern| !pattern.is_unique()) else {
         return Ok(());
     };
     let check = || {
-        let mut users = HashMap::new();
-        for stack in repo
-            .owners()?
-            .stacks
-            .values()
-            .filter(|stack| stack.files().is_some())
-        {
-            let path = pattern.fill(&stack.path);
-            if let Some(other) = users.insert(path.clone(), &stack.path) {
-                return Err(
-                    error!("{other} and {} would share the lock {path}", stack.path)
-                        .hint("use {path} in `vault.lock`"),
-                );
+        let (mut users, stacks) = (HashMap::new(), repo.owners()?.stacks.iter());
+        for (stack, _) in stacks.filter(|(_, stack)| stack.files().is_some()) {
+            let path = pattern.fill(stack);
+            if let Some(other) = users.insert(path.clone(), stack) {
+                let error = error!("{other} and {stack} would share the lock {path}");
+                return Err(error.hint("use {path} in `vault.lock`"));
             }
         }
         Ok(())

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::{Repo, former, recorded};
+use super::former::{self, Reach};
+use super::{Repo, recorded};
 use crate::backend::{HistoryEntry, HistorySource};
 use crate::error::{Error, Result};
 use crate::model::{Address, StateId, Version};
@@ -10,36 +11,27 @@ use crate::records::KeptCopies;
 use crate::stack::{CACHE, Target};
 
 /// The versions, and why any source could not be listed.
-pub fn history<'a>(
-    repo: &'a Repo,
-    target: &'a Target,
-    with_remote: bool,
-) -> Result<(Vec<HistoryEntry<'a>>, Vec<Error>)> {
+type History<'a> = (Vec<HistoryEntry<'a>>, Vec<Error>);
+
+pub fn history<'a>(repo: &'a Repo, target: &'a Target, reach: Reach) -> Result<History<'a>> {
     let (mut entries, mut failures) = (Vec::new(), Vec::new());
-    let is_wanted = |address: &Address| {
-        address
-            .path()
-            .map_or(with_remote, |path| !path.iter().any(|part| part == CACHE))
+    let is_wanted = |address: &Address| match address.path() {
+        Some(path) => !path.iter().any(|part| part == CACHE),
+        None => reach == Reach::Everywhere,
     };
-    let addresses = [
-        target.own_addresses(),
-        former::addresses(repo, target, true)?,
-    ]
-    .concat();
+    let addresses = [target.own_addresses(), former::addresses(repo, target)?].concat();
     for address in addresses.into_iter().filter(is_wanted) {
         match repo.backend(target, &address).history() {
             Ok(listed) => entries.extend(listed),
             Err(error) => failures.push(error),
         }
     }
-    let formerly = recorded::entry(repo, target)?
-        .map(|entry| entry.formerly)
-        .unwrap_or_default();
-    for stack in [&target.id.stack]
-        .into_iter()
-        .chain(formerly.iter().map(|former| &former.stack))
-    {
-        let kept = KeptCopies::of(&repo.checkout, &StateId::new(stack, &target.id.workspace));
+    let mut stacks = vec![target.id.stack.clone()];
+    if let Some(entry) = recorded::entry(repo, target)? {
+        stacks.extend(entry.formerly.into_iter().map(|former| former.stack));
+    }
+    for stack in stacks {
+        let kept = KeptCopies::of(&repo.checkout, &StateId::new(&stack, &target.id.workspace));
         entries.extend(kept.list()?.into_iter().map(|copy| HistoryEntry {
             id: format!("kept-{}", copy.id),
             source: HistorySource::Kept,
@@ -47,10 +39,8 @@ pub fn history<'a>(
             author: None,
             live: false,
             load: Box::new(move |label| {
-                Ok(Version {
-                    label: label.into(),
-                    ..repo.encryption.open_file(&copy.path)?
-                })
+                let (label, version) = (label.into(), repo.encryption.open_file(&copy.path)?);
+                Ok(Version { label, ..version })
             }),
         }));
     }

@@ -21,23 +21,23 @@ mod source;
 mod transaction;
 pub mod working_copy;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use ancestry::{HISTORY_DEPTH, add_origin, contains, judge, trace};
+pub use ancestry::{HISTORY_DEPTH, Strictness, add_origin, contains, judge, trace};
 pub use archive::Archive;
 pub use commit::{UPDATE, commit};
 pub use engine_run::EngineRun;
 pub use gather::{check, errored, gather};
 pub use history::history;
-pub use name::StateName;
+pub use name::{StateName, other_server};
 pub use owners::Claim;
 use owners::Owners;
 pub use reader::Reader;
 pub use report::{Entry, Outcome, Report, VersionReport};
 pub use run_locks::RunLocks;
-pub use selection::{Listing, Selection, work_on};
+pub use selection::{Listing, Selection, Work, work_on};
 pub use source::Source;
 pub use transaction::{LedgerUpdate, Removal, Transaction, WriteOptions, WriteResult};
 
@@ -48,8 +48,8 @@ use crate::error::{Context, Result};
 use crate::fs::Links;
 use crate::git::Git;
 use crate::hcl::Loader;
-use crate::model::{Address, StateId};
-use crate::records::{Encryption, Journal, LastWrites, Ledger, ledger};
+use crate::model::{Address, ServerId, StateId, Version};
+use crate::records::{Base, Encryption, Journal, LastWrites, Ledger, ledger};
 use crate::sops::RULES_FILE;
 use crate::stack::{Files, Finder, Stack, Target};
 use crate::threads::Memo;
@@ -83,6 +83,7 @@ pub struct Repo {
 struct Known {
     owners: OnceLock<Result<Owners>>,
     stranded: OnceLock<Result<Arc<[String]>>>,
+    servers: OnceLock<Vec<(ServerId, Arc<Stack>)>>,
     lock_paths: OnceLock<Result<()>>,
     links: Links,
     duplicates: duplicates::Duplicates,
@@ -100,25 +101,16 @@ impl Repo {
         let config = Arc::new(Config::load(&root)?);
         let loader = Loader::new(&root, git.as_ref().map(|git| git.top.as_path()));
         let checkout = Arc::new(Checkout::new(root.clone(), cwd, git, options.lock_timeout));
-        let login = config
-            .vault
-            .login
-            .as_ref()
-            .map(|login| Login::new(login, &root));
+        let login = config.vault.login.as_ref();
+        let login = login.map(|login| Login::new(login, &root));
         let vault = Arc::new(Vault::new(config.vault.address.clone(), login));
-        let lock_pattern = if options.without_vault {
-            None
-        } else {
-            config.vault.lock.clone()
-        };
+        let (offline, mut lock_pattern) = (options.without_vault, config.vault.lock.clone());
+        if offline {
+            lock_pattern = None;
+        }
         Ok(Self {
             finder: Finder::new(&root, loader, &config.exclude, checkout.ignore.clone())?,
-            encryption: Encryption::new(
-                checkout.clone(),
-                config.clone(),
-                vault.clone(),
-                options.without_vault,
-            ),
+            encryption: Encryption::new(checkout.clone(), config.clone(), vault.clone(), offline),
             journal: Journal::new(vault.clone(), lock_pattern),
             ledger: Ledger::new(&root),
             last_writes: LastWrites::new(&checkout),
@@ -144,12 +136,37 @@ impl Repo {
         Files::beside(self.checkout.path(self.config.local_state(stack)))
     }
 
+    pub fn usual_address(&self, id: &StateId) -> Address {
+        let plaintext = self.usual_files(&id.stack).of(&id.workspace);
+        Address::encrypted(&self.checkout.root, &plaintext)
+    }
+
     /// A stack's files: those of its backend in Tier 0, else those that it had.
     pub fn files(&self, stack: &Stack) -> Files {
-        stack
-            .files()
-            .cloned()
-            .unwrap_or_else(|| self.usual_files(&stack.path))
+        let own = stack.files().cloned();
+        own.unwrap_or_else(|| self.usual_files(&stack.path))
+    }
+
+    /// The file at an address, if it is one.
+    pub fn file(&self, address: &Address) -> Option<PathBuf> {
+        address.file(&self.checkout.root)
+    }
+
+    pub fn stack_dir(&self, target: &Target) -> PathBuf {
+        self.checkout.path(&target.id.stack)
+    }
+
+    pub fn base(&self, target: &Target) -> Base {
+        self.stores(target).base(&target.plaintext)
+    }
+
+    pub fn base_version(&self, target: &Target) -> Option<Version> {
+        self.base(target).version(&self.encryption)
+    }
+
+    /// Another stack's state that has this lineage, and some of the same objects.
+    pub fn duplicate_of(&self, target: &Target, version: &Version) -> Option<StateId> {
+        self.known.duplicates.find(self, target, version)
     }
 
     /// `None` for a stack whose backend tgstate leaves alone.
@@ -187,12 +204,8 @@ impl Repo {
         }
     }
 
-    pub fn backend<'a>(
-        &'a self,
-        target: &'a Target,
-        address: &Address,
-    ) -> Box<dyn Backend<'a> + 'a> {
-        backend::open(self.stores(target), address)
+    pub fn backend<'a>(&'a self, target: &'a Target, at: &Address) -> Box<dyn Backend<'a> + 'a> {
+        backend::open(self.stores(target), at)
     }
 
     pub fn owners(&self) -> Result<&Owners> {
@@ -213,10 +226,9 @@ impl Repo {
 /// The nearest folder with tgstate's files, else the top of the work tree, else of the Terragrunt tree.
 fn find_root<'a>(cwd: &'a Path, git: Option<&'a Git>) -> &'a Path {
     let top = git.map(|git| git.top.as_path());
+    let is_inside = move |dir: &&Path| top.is_none_or(|top| dir.starts_with(top));
     let with = |names: &'static [&str]| {
-        let inside = cwd
-            .ancestors()
-            .take_while(move |dir| top.is_none_or(|top| dir.starts_with(top)));
+        let inside = cwd.ancestors().take_while(is_inside);
         inside.filter(move |dir| names.iter().any(|name| dir.join(name).exists()))
     };
     with(&[config::FILE, ledger::FILE])

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use super::{Listing, Repo, former, orphans, selection};
 use crate::error::Result;
 use crate::fs;
-use crate::model::{Address, DEFAULT_WORKSPACE, ServerId, StateId};
+use crate::model::{Address, DEFAULT_WORKSPACE, Row, ServerId, StateId};
 use crate::pg::Table;
 use crate::stack::Target;
 
@@ -30,29 +30,18 @@ impl StateName {
         let (root, cwd) = (&repo.checkout.root, &repo.checkout.cwd);
         let paths = [root, cwd].map(|base| fs::resolve(&base.join(text)));
         let is_state = text.trim_end_matches(".enc").ends_with(".tfstate");
-        if let Some(file) = paths
-            .iter()
-            .find(|path| path.is_file())
-            .or(is_state.then_some(&paths[0]))
-        {
-            return Ok(Self::File(
-                file.with_file_name(fs::name(file).trim_end_matches(".enc")),
-            ));
+        let existing = paths.iter().find(|path| path.is_file());
+        if let Some(file) = existing.or(is_state.then_some(&paths[0])) {
+            let name = fs::name(file).trim_end_matches(".enc");
+            return Ok(Self::File(file.with_file_name(name)));
         }
         let ledger = repo.ledger.saved()?;
-        let recorded: IndexSet<_> = ledger.keys().map(|id| id.stack.clone()).collect();
+        let mut recorded: IndexSet<_> = ledger.keys().map(|id| &id.stack).collect();
         let paths = paths.map(|path| fs::relative(root, &path));
-        let by_name: Vec<_> = recorded
-            .iter()
-            .filter(|path| Path::new(path).ends_with(text))
-            .collect();
-        let path = match (
-            paths.iter().find(|path| recorded.contains(*path)),
-            &by_name[..],
-        ) {
-            (Some(path), _) | (None, &[path]) => path,
-            _ => &paths[0],
-        };
+        let by_path = paths.iter().find(|path| recorded.contains(path));
+        recorded.retain(|path| Path::new(path).ends_with(text));
+        let by_name = (recorded.len() == 1).then(|| recorded[0]);
+        let path = by_path.or(by_name).unwrap_or(&paths[0]);
         Ok(Self::Stack(path.clone()))
     }
 
@@ -61,18 +50,10 @@ impl StateName {
         let Some(row) = address.as_row() else {
             return Ok(address.to_string());
         };
-        let mut name = format!("pg:{}", row.table.schema);
-        if row.table.name != "states" || row.table.schema.contains(':') {
-            name += &format!(":{}", row.table.name);
-        }
-        let label = repo.databases.label(&row.server);
-        if orphans::servers(repo)?
-            .first()
-            .is_some_and(|(first, _)| repo.databases.label(first) != label)
-        {
-            name += &format!("@{label}");
-        }
-        Ok(name)
+        Ok(match other_server(repo, row)? {
+            Some(label) => format!("{}@{label}", row.name()),
+            None => row.name(),
+        })
     }
 
     /// The target for a row that no stack claims. Its path lies beside a real stack's, to get the same recipients.
@@ -80,25 +61,17 @@ impl StateName {
         let servers = orphans::servers(repo)?;
         let beside = servers.first().map_or("", |(_, stack)| &stack.path);
         let path = Path::new(beside).with_file_name(Self::of(repo, address)?.replace('/', "_"));
-        let workspace = address
-            .as_row()
-            .map_or(DEFAULT_WORKSPACE, |row| &row.workspace);
-        Ok(repo.target_at(
-            StateId::new(&path.to_string_lossy(), workspace),
-            address.clone(),
-        ))
+        let row = address.as_row();
+        let workspace = row.map_or(DEFAULT_WORKSPACE, |row| &row.workspace);
+        let id = StateId::new(&path.to_string_lossy(), workspace);
+        Ok(repo.target_at(id, address.clone()))
     }
 
     /// A target for the one workspace, or else for each that is known.
-    pub fn targets(
-        &self,
-        repo: &Repo,
-        workspace: Option<&str>,
-        listing: Listing,
-    ) -> Result<Vec<Target>> {
-        let names = match workspace {
+    pub fn targets(&self, repo: &Repo, only: Option<&str>, list: Listing) -> Result<Vec<Target>> {
+        let names = match only {
             Some(name) => IndexSet::from([name.into()]),
-            None => selection::workspaces(repo, &self.target(repo, DEFAULT_WORKSPACE)?, listing)?,
+            None => selection::workspaces(repo, &self.target(repo, DEFAULT_WORKSPACE)?, list)?,
         };
         names.iter().map(|name| self.target(repo, name)).collect()
     }
@@ -114,41 +87,34 @@ impl StateName {
             }
             Self::Stack(path) => StateId::new(path, workspace),
         };
-        let usual = Address::encrypted(root, &repo.usual_files(&id.stack).of(workspace));
+        let usual = repo.usual_address(&id);
         let recorded = repo.ledger.entry(&id)?.map(|entry| entry.address);
         let beside = former::rows_beside(repo, &repo.target_at(id.clone(), usual.clone()))?.pop();
-        let retired = repo
-            .last_writes
-            .get(&id)?
-            .filter(|last| last.retired)
-            .map(|last| last.address);
-        Ok(repo.target_at(id, recorded.or(beside).or(retired).unwrap_or(usual)))
+        let retired = repo.last_writes.get(&id)?.filter(|last| last.retired);
+        let known = recorded.or(beside).or(retired.map(|last| last.address));
+        Ok(repo.target_at(id, known.unwrap_or(usual)))
     }
 }
 
+/// The label of a row's server, unless that is the first one in use.
+pub fn other_server(repo: &Repo, row: &Row) -> Result<Option<String>> {
+    let label = repo.databases.label(&row.server);
+    let first = orphans::servers(repo)?.first();
+    let is_other = first.is_some_and(|(first, _)| repo.databases.label(first) != label);
+    Ok(is_other.then_some(label))
+}
+
 fn parse_table(repo: &Repo, text: &str, server: Option<&ServerId>) -> Result<Address> {
-    let servers: Vec<_> = orphans::servers(repo)?
-        .into_iter()
-        .map(|(server, _)| server)
-        .collect();
-    let named = servers
-        .iter()
-        .chain([&ServerId::Shared])
-        .find_map(|server| {
-            let names = text.strip_suffix(&format!("@{}", repo.databases.label(server)))?;
-            Some((names, server))
-        });
-    let (names, server) = named.unwrap_or((
-        text,
-        server.or(servers.first()).unwrap_or(&ServerId::Shared),
-    ));
+    let servers = orphans::servers(repo)?.iter().map(|(server, _)| server);
+    let mut servers = servers.chain([&ServerId::Shared]);
+    let usual = server.or(servers.clone().next());
+    let named = servers.find_map(|server| {
+        let names = text.strip_suffix(&format!("@{}", repo.databases.label(server)))?;
+        Some((names, server))
+    });
+    let (names, server) = named.unwrap_or((text, usual.unwrap_or(&ServerId::Shared)));
     let (schema, name) = names.rsplit_once(':').unwrap_or((names, "states"));
-    Ok(Address::row(
-        server,
-        &Table {
-            schema: schema.into(),
-            name: name.into(),
-        },
-        DEFAULT_WORKSPACE,
-    ))
+    let (schema, name) = (schema.into(), name.into());
+    let table = Table { schema, name };
+    Ok(Address::row(server, &table, DEFAULT_WORKSPACE))
 }

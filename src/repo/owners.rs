@@ -23,6 +23,8 @@ pub enum Claim {
     Own,
 }
 
+pub type Owner<'a> = (Claim, &'a str);
+
 /// An address, for all workspaces at once.
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -38,7 +40,7 @@ pub struct Owners {
     pub stacks: BTreeMap<String, Arc<Stack>>,
     /// The paths in the ledger that are no longer stacks.
     pub gone: BTreeSet<String>,
-    /// The stacks with a tier that the ledger does not have.
+    /// The stacks with a tier that the ledger does not have, sorted.
     pub unrecorded: Vec<String>,
     claims: HashMap<Key, Vec<(Claim, String)>>,
     /// By the name of its folder in Terragrunt's cache.
@@ -55,6 +57,7 @@ impl Owners {
             }
             owners.stacks.insert(stack.path.clone(), stack);
         }
+        owners.unrecorded.sort();
         for (id, entry) in ledger.iter() {
             let claim = match owners.stacks.get(&id.stack).map(|stack| &stack.backend) {
                 Some(BackendConfig::Unknown(_)) => Claim::Own,
@@ -70,14 +73,12 @@ impl Owners {
     }
 
     fn add_stack(&mut self, repo: &Repo, stack: &Arc<Stack>) {
-        self.units
-            .insert(cache_name(&stack.dir), stack.path.clone());
+        let unit = cache_name(&stack.dir);
+        self.units.insert(unit, stack.path.clone());
         // Any other name stands for all the named workspaces.
         for workspace in [DEFAULT_WORKSPACE, "other"] {
-            let Some(target) = repo
-                .target(stack, workspace)
-                .filter(|target| !target.is_in_cache())
-            else {
+            let target = repo.target(stack, workspace);
+            let Some(target) = target.filter(|target| !target.is_in_cache()) else {
                 continue;
             };
             self.add(repo, &target.id, &target.address, Claim::Own);
@@ -94,25 +95,37 @@ impl Owners {
     }
 
     /// The firmest claim of another stack on one of the target's addresses.
-    pub fn other_owner(
+    pub fn other_owner(&self, repo: &Repo, target: &Target, at: &Address) -> Option<Owner<'_>> {
+        let claims = self.claims.get(&key(repo, &target.id, at));
+        let claims = claims.into_iter().flatten();
+        let folders = at.path().into_iter().flatten();
+        let units = folders.filter_map(|name| self.units.get(name.to_str()?));
+        let all = claims.map(|(claim, stack)| (*claim, stack.as_str()));
+        let all = all.chain(units.map(|stack| (Claim::Recorded, stack.as_str())));
+        all.filter(|(_, stack)| *stack != target.id.stack)
+            .max_by_key(|(claim, _)| *claim)
+    }
+
+    /// The same for a row that is to be taken or removed, which a stack may reach under another name for its server.
+    pub fn true_owner(
         &self,
         repo: &Repo,
         target: &Target,
-        address: &Address,
-    ) -> Option<(Claim, &str)> {
-        let claims = self
-            .claims
-            .get(&key(repo, &target.id, address))
-            .into_iter()
-            .flatten();
-        let folders = address.path().into_iter().flatten();
-        let units = folders.filter_map(|name| self.units.get(name.to_str()?));
-        let all = claims
-            .map(|(claim, stack)| (*claim, stack.as_str()))
-            .chain(units.map(|stack| (Claim::Recorded, stack.as_str())));
-
-        all.filter(|(_, stack)| *stack != target.id.stack)
-            .max_by_key(|(claim, _)| *claim)
+        at: &Address,
+    ) -> Result<Option<Owner<'_>>> {
+        let (None, Some(row)) = (self.other_owner(repo, target, at), at.as_row()) else {
+            return Ok(self.other_owner(repo, target, at));
+        };
+        for (path, stack) in &self.stacks {
+            let Some(pg) = stack.pg().filter(|pg| pg.table == row.table) else {
+                continue;
+            };
+            let theirs = Address::row(&pg.server, &pg.table, &row.workspace);
+            if *path != target.id.stack && repo.databases.same_row(&theirs, at, target)? {
+                return Ok(Some((Claim::Own, path)));
+            }
+        }
+        Ok(None)
     }
 
     /// Another stack whose HCL leads to the target's own address.
@@ -127,11 +140,10 @@ fn key(repo: &Repo, id: &StateId, address: &Address) -> Key {
         return Key::Table(repo.databases.label(&row.server), row.table.clone());
     }
     let file = repo.checkout.path(address.path().unwrap_or("".as_ref()));
-    let path = if id.is_default() {
-        &file
-    } else {
-        fs::parent(fs::parent(&file))
-    };
+    let mut path = file.as_path();
+    if !id.is_default() {
+        path = fs::parent(fs::parent(path));
+    }
     Key::Path(repo.known.links.resolve(path))
 }
 

@@ -3,7 +3,7 @@
 use super::Repo;
 use crate::backend::Backend;
 use crate::error::Result;
-use crate::model::{Address, Found, Version};
+use crate::model::{Address, Found, Role, StateCopy, Version};
 use crate::stack::Target;
 
 pub struct Reader<'a> {
@@ -16,7 +16,7 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(repo: &'a Repo, target: &'a Target) -> Self {
+    pub fn unlocked(repo: &'a Repo, target: &'a Target) -> Self {
         Self {
             repo,
             target,
@@ -29,8 +29,8 @@ impl<'a> Reader<'a> {
     pub(super) fn backend(&mut self, address: &Address) -> &mut (dyn Backend<'a> + 'a) {
         let index = self.backends.iter().position(|(open, _)| open == address);
         let index = index.unwrap_or_else(|| {
-            self.backends
-                .push((address.clone(), self.repo.backend(self.target, address)));
+            let backend = self.repo.backend(self.target, address);
+            self.backends.push((address.clone(), backend));
             self.backends.len() - 1
         });
         &mut *self.backends[index].1
@@ -46,12 +46,22 @@ impl<'a> Reader<'a> {
         found
     }
 
+    pub fn copy(&mut self, role: Role, address: Address) -> StateCopy {
+        let found = self.read(&address);
+        StateCopy {
+            role,
+            address,
+            found,
+        }
+    }
+
     /// Goes on as if an address held this.
     pub fn assume(&mut self, address: &Address, found: Result<Found>) {
         self.found.retain(|(read, _)| read != address);
         self.found.push((address.clone(), found));
     }
 
+    /// What lies where the state belongs.
     pub fn stored(&mut self) -> Result<Found> {
         self.read(&self.target.address)
     }

@@ -3,7 +3,7 @@
 use super::{Reader, Repo};
 use crate::error::Result;
 use crate::model::{Address, LastWrite, StateId, Version};
-use crate::records::ledger::{Edit, Entry, Former};
+use crate::records::ledger::{self, Edit, Entry, Former};
 use crate::stack::Target;
 
 pub enum LedgerChange {
@@ -17,63 +17,64 @@ pub enum LedgerChange {
     CloseFormer,
 }
 
-/// The state's entry, which after a rename is still under the old path.
+/// The paths that the stack's states may be recorded under: its own, and those of a rename that is not finished.
+pub fn paths(repo: &Repo, target: &Target) -> Result<Vec<String>> {
+    let (ledger, mut paths) = (repo.ledger.saved()?, vec![target.id.stack.clone()]);
+    paths.extend(target.renamed_from.clone());
+    for former in ledger::formerly(&ledger, &target.id.stack) {
+        let path = &former.stack;
+        if !former.retired && !paths.contains(path) && repo.owners()?.gone.contains(path) {
+            paths.push(path.clone());
+        }
+    }
+    Ok(paths)
+}
+
+/// The state's entry, under any of those paths. Where it names another server than the HCL does, both are asked.
 pub fn entry(repo: &Repo, target: &Target) -> Result<Option<Entry>> {
     Ok(entry_with_id(repo, target)?.map(|(_, entry)| entry))
 }
 
 fn entry_with_id(repo: &Repo, target: &Target) -> Result<Option<(StateId, Entry)>> {
-    for stack in [&target.id.stack].into_iter().chain(&target.renamed_from) {
-        let id = StateId::new(stack, &target.id.workspace);
+    for stack in paths(repo, target)? {
+        let id = StateId::new(&stack, &target.id.workspace);
         if let Some(mut entry) = repo.ledger.entry(&id)? {
-            entry.address = true_address(repo, target, &entry);
+            entry.address = on_own_server(repo, target, &entry).unwrap_or(entry.address);
             return Ok(Some((id, entry)));
         }
     }
     Ok(None)
 }
 
-/// An entry's server may be the target's under another name, and an entry of version 1 does not say that its stack
-/// has one of its own. So where the two differ, a server is believed only if its row has the entry's lineage.
-fn true_address(repo: &Repo, target: &Target, entry: &Entry) -> Address {
-    let (Some(recorded), Some(own)) = (entry.address.as_row(), target.address.as_row()) else {
-        return entry.address.clone();
-    };
+/// An entry's address on the server that the HCL names, if that is what it means. Its server may be that one under
+/// another name, and an entry of version 1 does not say that its stack has one of its own.
+fn on_own_server(repo: &Repo, target: &Target, entry: &Entry) -> Option<Address> {
+    let (recorded, own) = (entry.address.as_row()?, target.address.as_row()?);
     if recorded.server == own.server {
-        return entry.address.clone();
+        return None;
     }
-    let mut moved = recorded.clone();
-    moved.server = own.server.clone();
+    let moved = Address::row(&own.server, &recorded.table, &recorded.workspace);
     let has_lineage = |address: &Address| {
-        let found = Reader::new(repo, target).read(address);
-        found.is_ok_and(|found| {
-            found
-                .version()
-                .is_some_and(|state| state.lineage == entry.lineage)
-        })
+        let found = Reader::unlocked(repo, target).read(address)?;
+        let lineage = found.version().map(|row| &row.lineage);
+        Result::<_>::Ok(lineage == Some(&entry.lineage))
     };
-    let on_own_server = repo.known.on_own_server.get(target.id.clone(), || {
-        if has_lineage(&entry.address) {
-            return repo
-                .databases
-                .same_row(recorded, &moved, target)
-                .unwrap_or(false);
+    let decide = || match has_lineage(&entry.address) {
+        Ok(true) => repo.databases.same_row(&entry.address, &moved, target) == Ok(true),
+        // A server that is set and does not answer may well have the state.
+        Err(_) if repo.databases.server(&recorded.server).is_ok() => {
+            has_lineage(&moved) == Ok(true)
         }
-        recorded.server.is_shared() || has_lineage(&Address::Row(moved.clone()))
-    });
-    if on_own_server {
-        Address::Row(moved)
-    } else {
-        entry.address.clone()
-    }
+        _ => recorded.server.is_shared() || has_lineage(&moved) == Ok(true),
+    };
+    let is_meant = repo.known.on_own_server.get(target.id.clone(), decide);
+    is_meant.then_some(moved)
 }
 
-/// Whether an address is the target's row, under whatever name for its server.
-pub fn is_own_row(repo: &Repo, target: &Target, address: &Address) -> Result<bool> {
-    let (Some(own), Some(row)) = (target.address.as_row(), address.as_row()) else {
-        return Ok(false);
-    };
-    repo.databases.same_row(own, row, target)
+/// Whether an address is one of the target's own, under whatever name for its server.
+pub fn is_own(repo: &Repo, target: &Target, address: &Address) -> Result<bool> {
+    let is_named_alike = target.own_addresses().contains(address);
+    Ok(is_named_alike || repo.databases.same_row(&target.address, address, target)?)
 }
 
 /// Whether this branch's ledger knows that a lineage is, or once was, at an address.
@@ -84,15 +85,11 @@ pub fn is_known(repo: &Repo, lineage: &str, address: &Address) -> Result<bool> {
 }
 
 /// What this clone last wrote, if this branch does not know of it.
-pub fn last_write(
-    repo: &Repo,
-    target: &Target,
-    entry: Option<&Entry>,
-) -> Result<Option<LastWrite>> {
+pub fn last_write(repo: &Repo, target: &Target) -> Result<Option<LastWrite>> {
     let Some(last) = repo.last_writes.get(&target.id)? else {
         return Ok(None);
     };
-    let is_entered = entry.is_some_and(|entry| entry.address == last.address);
+    let is_entered = entry(repo, target)?.is_some_and(|entry| entry.address == last.address);
     let is_known = !last.retired && (is_entered || is_known(repo, &last.lineage, &last.address)?);
     Ok((!is_known).then_some(last))
 }
@@ -104,74 +101,55 @@ pub(super) fn apply(
     change: LedgerChange,
     removed: &[&Address],
 ) -> Result<()> {
-    let old = entry_with_id(repo, target)?;
-    match (change, old) {
-        (LedgerChange::Enter(_), Some(_)) | (LedgerChange::CloseFormer, None) => Ok(()),
-        (LedgerChange::Enter(state) | LedgerChange::Set(state), None) if state.is_placeholder() => {
-            Ok(())
-        }
-        (LedgerChange::Enter(state) | LedgerChange::Set(state), old) => {
-            set(repo, target, &state, old, removed)
-        }
-        (LedgerChange::Forget(state), _) => forget(repo, target, state.as_ref()),
-        (LedgerChange::CloseFormer, Some((id, mut entry))) => {
-            entry
-                .formerly
-                .iter_mut()
-                .for_each(|former| former.retired = true);
+    use LedgerChange::*;
+    match (change, entry_with_id(repo, target)?) {
+        (Enter(_), Some(_)) | (CloseFormer, None) => Ok(()),
+        (Enter(state) | Set(state), None) if state.is_placeholder() => Ok(()),
+        (Enter(state) | Set(state), old) => set(repo, target, &state, old, removed),
+        (Forget(state), _) => forget(repo, target, state.as_ref()),
+        (CloseFormer, Some((id, mut entry))) => {
+            for former in &mut entry.formerly {
+                former.retired = true;
+            }
             repo.ledger.edit(id, Edit::Set(entry));
             Ok(())
         }
     }
 }
 
-fn set(
-    repo: &Repo,
-    target: &Target,
-    state: &Version,
-    old: Option<(StateId, Entry)>,
-    removed: &[&Address],
-) -> Result<()> {
+/// An entry, with the id that it stands under.
+type Old = Option<(StateId, Entry)>;
+
+fn set(repo: &Repo, target: &Target, state: &Version, old: Old, gone: &[&Address]) -> Result<()> {
     let (id, address) = (&target.id, &target.address);
     let entry = Entry {
         address: address.clone(),
         lineage: state.lineage.clone(),
         serial: state.serial,
-        formerly: formerly(repo, target, old.as_ref(), removed),
+        formerly: formerly(repo, target, &old, gone),
     };
-    let mut left = old
-        .iter()
-        .map(|(_, old)| &old.address)
-        .chain(removed.iter().copied());
+    let recorded = old.iter().map(|(_, old)| &old.address);
+    let mut left = recorded.chain(gone.iter().copied());
     let left = left.find(|left| left.is_encrypted() && *left != address);
-    let earlier = repo
-        .last_writes
-        .get(id)?
-        .filter(|last| last.address == *address);
+    let earlier = repo.last_writes.get(id)?;
+    let earlier = earlier.filter(|last| last.address == *address);
     let mut last = written(target, state);
     last.moved_from = left.cloned().or(earlier.and_then(|last| last.moved_from));
-    if let Some((old_id, _)) = old.as_ref().filter(|(old_id, _)| old_id != id) {
-        repo.ledger.edit(old_id.clone(), Edit::Remove);
-        repo.last_writes.set(old_id.clone(), last.clone())?;
+    for path in &paths(repo, target)?[1..] {
+        let former = StateId::new(path, &id.workspace);
+        if repo.ledger.entry(&former)?.is_some() {
+            repo.ledger.edit(former.clone(), Edit::Remove);
+            repo.last_writes.set(former, last.clone())?;
+        }
     }
-    repo.ledger.edit(
-        id.clone(),
-        if old.is_some() {
-            Edit::Set(entry)
-        } else {
-            Edit::Enter(entry)
-        },
-    );
+    let is_new = old.is_none();
+    let edit = if is_new { Edit::Enter } else { Edit::Set };
+    repo.ledger.edit(id.clone(), edit(entry));
     repo.last_writes.set(id.clone(), last)
 }
 
 /// The earlier addresses to list, once the state is where the target belongs.
-fn formerly(
-    repo: &Repo,
-    target: &Target,
-    old: Option<&(StateId, Entry)>,
-    removed: &[&Address],
-) -> Vec<Former> {
+fn formerly(repo: &Repo, target: &Target, old: &Old, removed: &[&Address]) -> Vec<Former> {
     let former = |stack: &str, address: &Address| Former {
         stack: stack.into(),
         address: address.clone(),
@@ -184,12 +162,8 @@ fn formerly(
             (None, row) => Vec::from_iter(row.map(|row| former(&target.id.stack, row))),
         };
     };
-    let usual = Address::encrypted(
-        &repo.checkout.root,
-        &repo.usual_files(&id.stack).of(&id.workspace),
-    );
     let mut formerly = old.formerly.clone();
-    if *id != target.id || old.address != target.address && old.address != usual {
+    if *id != target.id || old.address != target.address && old.address != repo.usual_address(id) {
         formerly.retain(|known| known.stack != id.stack || known.address != old.address);
         formerly.push(former(&id.stack, &old.address));
     }
@@ -199,21 +173,15 @@ fn formerly(
 fn forget(repo: &Repo, target: &Target, state: Option<&Version>) -> Result<()> {
     repo.ledger.edit(target.id.clone(), Edit::Remove);
     if state.is_none() && !repo.dry_run {
-        repo.stores(target).base(&target.plaintext).remove()?;
+        repo.base(target).remove()?;
     }
     let last = match state {
         Some(state) => Some(written(target, state)),
         None => repo.last_writes.get(&target.id)?,
     };
-    let Some(last) = last else { return Ok(()) };
-    repo.last_writes.set(
-        target.id.clone(),
-        LastWrite {
-            retired: true,
-            moved_from: None,
-            ..last
-        },
-    )
+    let Some(mut last) = last else { return Ok(()) };
+    (last.retired, last.moved_from) = (true, None);
+    repo.last_writes.set(target.id.clone(), last)
 }
 
 fn written(target: &Target, state: &Version) -> LastWrite {

@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 use super::{Repo, WriteResult};
 use crate::backend::HistorySource;
 use crate::error::{Error, Kind, Problem, Result};
-use crate::model::{Facts, Found, Role, StateId};
+use crate::model::{Address, Facts, Found, Role, StateId};
 use crate::stack::{BackendConfig, Stack, Target};
 use crate::state::diff::Change;
 use crate::state::{State, Verdict, judge};
@@ -93,28 +93,29 @@ pub struct Report {
 impl Report {
     /// Ends a round of transactions, whose changes to the ledger are saved now.
     pub fn saving(repo: &Repo, stacks: Vec<Entry>) -> Self {
-        Self {
-            stacks,
-            dry_run: repo.dry_run,
-            errors: Vec::from_iter(repo.save_ledger().err()),
-            ..Self::default()
+        let mut report = Self::default();
+        (report.stacks, report.dry_run) = (stacks, repo.dry_run);
+        report.errors.extend(repo.save_ledger().err());
+        report
+    }
+
+    /// Adds the lines of work that belongs to no stack, or its failure.
+    pub fn add(&mut self, entries: Result<Vec<Entry>>) {
+        match entries {
+            Ok(entries) => self.stacks.extend(entries),
+            Err(error) => self.errors.push(error),
         }
     }
 
     /// Notes a step, and tells whether it passed.
     pub fn check(&mut self, name: &str, result: Result<String>) -> bool {
-        let passed = result.is_ok();
-        let (outcome, detail, error) = match result {
-            Ok(detail) => (Outcome::Ok, detail, None),
-            Err(error) => (Outcome::Failed, error.message.clone(), Some(error)),
-        };
-        self.checks.push(Check {
-            name: name.into(),
-            outcome,
-            detail,
-            error,
-        });
-        passed
+        match &result {
+            Ok(detail) => self.note(name, Outcome::Ok, detail),
+            Err(error) => self.note(name, Outcome::Failed, &error.message),
+        }
+        let last = self.checks.len() - 1;
+        self.checks[last].error = result.err();
+        self.checks[last].error.is_none()
     }
 
     pub fn note(&mut self, name: &str, outcome: Outcome, detail: impl Into<String>) {
@@ -133,9 +134,8 @@ impl Report {
     }
 
     pub fn all_are(&self, outcomes: &[Outcome]) -> bool {
-        self.stacks
-            .iter()
-            .all(|entry| outcomes.contains(&entry.outcome))
+        let mut found = self.stacks.iter().map(|entry| entry.outcome);
+        found.all(|outcome| outcomes.contains(&outcome))
     }
 
     pub fn found_nothing(&self) -> bool {
@@ -183,10 +183,8 @@ pub struct Entry {
 impl Entry {
     pub fn new(target: &Target) -> Self {
         let (id, row) = (&target.id, target.address.as_row());
-        let name = target
-            .stack
-            .as_ref()
-            .map_or(crate::fs::name(id.stack.as_ref()), |stack| stack.name());
+        let stack = target.stack.as_ref();
+        let name = stack.map_or(crate::fs::name(id.stack.as_ref()), |stack| stack.name());
         Self {
             target: Some(target.clone()),
             path: id.stack.clone(),
@@ -196,10 +194,7 @@ impl Entry {
             backend: Some(target.address.backend_name().into()),
             schema: row.map(|row| row.table.schema.clone()),
             table: row.map(|row| row.table.name.clone()),
-            state_path: target
-                .address
-                .plaintext()
-                .map(|plaintext| plaintext.to_string()),
+            state_path: target.address.plaintext().as_ref().map(Address::to_string),
             ..Self::default()
         }
     }
@@ -266,7 +261,7 @@ impl Entry {
                 Err(_) => Some("unreadable"),
                 Ok(Found::Empty(_)) => Some("empty"),
                 Ok(Found::State(_)) if copy.role == Role::Stored => None,
-                Ok(Found::State(version)) => Some(Verdict::into(judge(version, stored, None))),
+                Ok(Found::State(version)) => Some(Verdict::into(judge(version, stored))),
             };
             self.copies.push(CopyReport {
                 role: copy.role,
@@ -283,7 +278,7 @@ impl Entry {
         if facts.is_stale() {
             self.remark("the plaintext is behind the encrypted state");
             self.outcome = Outcome::Stale;
-            self.hint = Some(format!("run {}", self.id().command("decrypt", "")));
+            self.hint = Some(self.id().run("decrypt", ""));
         }
     }
 }

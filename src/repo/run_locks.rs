@@ -92,10 +92,8 @@ impl<'a> RunLocks<'a> {
 
     /// Frees the journal's locks, and leaves in them what was published.
     pub fn release(&self) -> Result<()> {
-        let results = self
-            .journal
-            .iter()
-            .map(|stack| self.repo.journal.release(stack));
+        let release = |stack: &String| self.repo.journal.release(stack);
+        let results = self.journal.iter().map(release);
         results.fold(Ok(()), Result::and)
     }
 
@@ -123,19 +121,14 @@ fn renew_until(repo: &Repo, done: &Receiver<()>) {
         vault.renew_token().map(Some)
     };
     let lease = || {
-        vault
-            .lease()
-            .map(|(lease, _)| vault.renew_lease(&lease))
-            .transpose()
+        let lease = vault.lease().map(|(lease, _)| vault.renew_lease(&lease));
+        lease.transpose()
     };
     let locks = || repo.journal.renew().map(|()| Some(Lock::RENEW_EVERY * 3));
     // A short command is over before the first of these.
     let soon = Instant::now() + Duration::from_millis(400);
-    let mut due: Vec<(Instant, &Renewal<'_>)> = vec![
-        (soon + Lock::RENEW_EVERY, &locks),
-        (soon, &lease),
-        (soon, &token),
-    ];
+    let later = soon + Lock::RENEW_EVERY;
+    let mut due: Vec<(_, &Renewal<'_>)> = vec![(later, &locks), (soon, &lease), (soon, &token)];
     while let Some((time, renew)) = due.pop() {
         if done.recv_timeout(time.saturating_duration_since(Instant::now()))
             != Err(RecvTimeoutError::Timeout)
@@ -147,10 +140,8 @@ fn renew_until(repo: &Repo, done: &Receiver<()>) {
             (error.kind == Kind::Unavailable).then_some(Duration::from_secs(30))
         });
         due.extend(left.map(|left| {
-            (
-                Instant::now() + (left / 3).max(Duration::from_millis(200)),
-                renew,
-            )
+            let pause = (left / 3).max(Duration::from_millis(200));
+            (Instant::now() + pause, renew)
         }));
         due.sort_by_key(|(time, _)| std::cmp::Reverse(*time));
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use indexmap::IndexSet;
 
-use super::{Entry, Outcome, Repo, Report, former};
+use super::{Entry, Outcome, Repo, Report, former, recorded};
 use crate::error::{Kind, Result, error};
 use crate::model::DEFAULT_WORKSPACE;
 use crate::records::ledger;
@@ -51,10 +51,10 @@ impl<'a> Selection<'a> {
     pub fn require_one(&self, what: &str) -> Result<&Arc<Stack>> {
         match &self.stacks[..] {
             [only] => Ok(only),
-            all => Err(
-                error!("{what} is for one stack, and {} are selected", all.len())
-                    .hint("name the stack"),
-            ),
+            all => {
+                let error = error!("{what} is for one stack, and {} are selected", all.len());
+                Err(error.hint("name the stack"))
+            }
         }
     }
 
@@ -72,35 +72,39 @@ impl<'a> Selection<'a> {
 
     /// The default workspace of each stack that has a tier.
     pub fn defaults(&self) -> Vec<Target> {
-        self.stacks
-            .iter()
-            .flat_map(|stack| self.repo.target(stack, DEFAULT_WORKSPACE))
-            .collect()
+        let default = |stack| self.repo.target(stack, DEFAULT_WORKSPACE);
+        self.stacks.iter().filter_map(default).collect()
     }
 
     /// The workspace that the user named, else all that `default`'s stack is known to have, and `more`.
-    pub fn workspaces(
+    pub fn targets(
         &self,
         default: &Target,
         listing: Listing,
         more: impl IntoIterator<Item = String>,
-    ) -> Result<IndexSet<String>> {
-        if let Some(name) = &self.workspace {
-            return Ok(IndexSet::from([name.clone()]));
+    ) -> Result<Vec<Target>> {
+        let mut names = IndexSet::from_iter(self.workspace.clone());
+        if names.is_empty() {
+            names = workspaces(self.repo, default, listing)?;
+            names.extend(more);
         }
-        let mut names = workspaces(self.repo, default, listing)?;
-        names.extend(more);
-        Ok(names)
+        let target = |name: &String| self.target(default.stack.as_ref()?, name);
+        Ok(names.iter().filter_map(target).collect())
+    }
+
+    fn target(&self, stack: &Arc<Stack>, workspace: &str) -> Option<Target> {
+        let mut target = self.repo.target(stack, workspace)?;
+        target.renamed_from.clone_from(&self.renamed_from);
+        Some(target)
     }
 
     /// Works on all stacks in parallel, each as its default workspace. A stack with no tier is only reported.
     pub fn each_stack(&self, work: impl Fn(&Target) -> Result<Vec<Entry>> + Sync) -> Report {
         let done = AtomicUsize::new(0);
         let entries = threads::map(&self.stacks, threads::WORKERS, |stack| {
-            let entries = match self.repo.target(stack, DEFAULT_WORKSPACE) {
-                Some(mut default) => {
-                    default.renamed_from.clone_from(&self.renamed_from);
-                    work(&default).unwrap_or_else(|error| vec![Entry::new(&default).failed(error)])
+            let entries = match &self.target(stack, DEFAULT_WORKSPACE) {
+                Some(default) => {
+                    work(default).unwrap_or_else(|error| vec![Entry::new(default).failed(error)])
                 }
                 None => vec![self.skipped(stack)],
             };
@@ -112,9 +116,8 @@ impl<'a> Selection<'a> {
             && name != DEFAULT_WORKSPACE
             && report.found_nothing()
         {
-            report.errors.push(error!(
-                "none of these stacks has a state in the workspace `{name}`"
-            ));
+            let error = error!("none of these stacks has a state in the workspace `{name}`");
+            report.errors.push(error);
         }
         report
     }
@@ -124,96 +127,60 @@ impl<'a> Selection<'a> {
         if entry.error.is_some() {
             return entry;
         }
-        if self
-            .repo
-            .ledger
-            .entry(&entry.id())
-            .is_ok_and(|recorded| recorded.is_some())
-        {
+        if let Ok(Some(_)) = self.repo.ledger.entry(&entry.id()) {
+            let retire = entry.id().command("retire", "");
             entry.remark(format!(
-                "the ledger still has a state for it; {} drops that",
-                entry.id().command("retire", "")
+                "the ledger still has a state for it; {retire} drops that"
             ));
         }
         entry.with(Outcome::Skipped)
     }
 
-    /// The targets of these workspaces of `default`'s stack.
-    pub fn targets(&self, default: &Target, workspaces: IndexSet<String>) -> Vec<Target> {
-        let target = |name: &String| {
-            let mut target = self.repo.target(default.stack.as_ref()?, name)?;
-            target.renamed_from.clone_from(&default.renamed_from);
-            Some(target)
-        };
-        workspaces.iter().filter_map(target).collect()
-    }
-
-    /// The targets of all workspaces of `default`'s stack.
-    pub fn listed(&self, default: &Target, listing: Listing) -> Result<Vec<Target>> {
-        Ok(self.targets(default, self.workspaces(default, listing, [])?))
-    }
-
-    pub fn each_state(
-        &self,
-        listing: Listing,
-        work: impl Fn(&Target, &mut Entry) -> Result<()> + Sync,
-    ) -> Report {
-        self.each_stack(|default| Ok(work_on(&self.listed(default, listing)?, &work)))
+    pub fn each_state(&self, listing: Listing, work: impl Work + Sync) -> Report {
+        self.each_stack(|default| Ok(work_on(&self.targets(default, listing, [])?, &work)))
     }
 
     /// The same for the commands that have nothing to do in Tier 1.
-    pub fn each_file(self, work: impl Fn(&Target, &mut Entry) -> Result<()> + Sync) -> Report {
+    pub fn each_file(self, work: impl Work + Sync) -> Report {
         let selection = self.only(Tier::Zero);
         selection.each_stack(|default| {
-            if !default.address.is_remote() {
-                return Ok(work_on(
-                    &selection.listed(default, Listing::Offline)?,
-                    &work,
-                ));
+            if default.address.is_remote() {
+                let mut entry = Entry::new(default).with(Outcome::Skipped);
+                entry.remark("its state lives in PostgreSQL");
+                return Ok(vec![entry]);
             }
-            let mut entry = Entry::new(default).with(Outcome::Skipped);
-            entry.remark("its state lives in PostgreSQL");
-            Ok(vec![entry])
+            let targets = selection.targets(default, Listing::Offline, [])?;
+            Ok(work_on(&targets, &work))
         })
     }
 }
 
-/// Works on states in turn. One that fails does not stop the others.
-pub fn work_on(targets: &[Target], work: impl Fn(&Target, &mut Entry) -> Result<()>) -> Vec<Entry> {
-    let attempt = |target: &Target| {
-        let mut entry = Entry::new(target);
-        match target.id.check().and_then(|()| work(target, &mut entry)) {
-            Ok(()) => entry,
-            Err(error) => entry.failed(error),
+/// What a command does to one state, and notes in its line of the report.
+pub trait Work: Fn(&Target, &mut Entry) -> Result<()> {}
+impl<F: Fn(&Target, &mut Entry) -> Result<()>> Work for F {}
+
+/// Works on states in turn. One that fails does not stop the others, and one that changed meanwhile starts over.
+pub fn work_on(targets: &[Target], work: impl Work) -> Vec<Entry> {
+    let until_done = |target: &Target| {
+        let mut attempts = 0;
+        loop {
+            let mut entry = Entry::new(target);
+            match target.id.check().and_then(|()| work(target, &mut entry)) {
+                Ok(()) => return entry,
+                Err(error) if error.kind == Kind::Changed && attempts < ATTEMPTS => attempts += 1,
+                Err(error) => return entry.failed(error),
+            }
         }
-    };
-    let has_changed = |entry: &Entry| {
-        entry
-            .error
-            .as_ref()
-            .is_some_and(|error| error.kind == Kind::Changed)
-    };
-    let until_done = |target| {
-        let mut attempts = (1..ATTEMPTS).map(|_| attempt(target));
-        attempts
-            .find(|entry| !has_changed(entry))
-            .unwrap_or_else(|| attempt(target))
     };
     targets.iter().map(until_done).collect()
 }
 
 /// The workspaces of `default`'s stack, the default one first.
-pub(super) fn workspaces(
-    repo: &Repo,
-    default: &Target,
-    listing: Listing,
-) -> Result<IndexSet<String>> {
-    let (ledger, mut names) = (
-        repo.ledger.saved()?,
-        repo.last_writes.workspaces(&default.id.stack)?,
-    );
-    for path in [&default.id.stack].into_iter().chain(&default.renamed_from) {
-        names.extend(ledger::of_stack(&ledger, path).map(|(id, _)| id.workspace.clone()));
+pub fn workspaces(repo: &Repo, default: &Target, listing: Listing) -> Result<IndexSet<String>> {
+    let ledger = repo.ledger.saved()?;
+    let mut names = repo.last_writes.workspaces(&default.id.stack)?;
+    for path in recorded::paths(repo, default)? {
+        names.extend(ledger::of_stack(&ledger, &path).map(|(id, _)| id.workspace.clone()));
     }
     let own = default.stack.as_ref().and_then(|stack| stack.files());
     for files in former::target_layouts(repo, default)?.iter().chain(own) {
@@ -230,20 +197,17 @@ pub(super) fn workspaces(
         }
     }
     names.sort();
-    Ok([DEFAULT_WORKSPACE.into()]
-        .into_iter()
-        .chain(names)
-        .collect())
+    names.insert(0, DEFAULT_WORKSPACE.into());
+    Ok(names.into_iter().collect())
 }
 
 fn current_workspaces(repo: &Repo, default: &Target) -> Result<Vec<String>> {
     if default.address.is_remote() {
         return repo.backend(default, &default.address).workspaces();
     }
-    // A journal that cannot be read is a finding of each state.
-    let lock = repo.journal.read(&default.id.stack).ok().flatten();
-    Ok(lock
-        .into_iter()
-        .flat_map(|lock| lock.latest.into_keys())
-        .collect())
+    match repo.journal.read(&default.id.stack) {
+        Ok(Some(lock)) => Ok(lock.latest.into_keys().collect()),
+        // A journal that cannot be read is a finding of each state.
+        _ => Ok(Vec::new()),
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::former::Reach;
 use super::{Archive, Listing, Repo, Selection, errored, history, recorded};
 use crate::error::{Result, error, some_of};
 use crate::fs;
@@ -30,10 +31,7 @@ impl<'a> Source<'a> {
         if let Some(archive) = Archive::open(repo, text)? {
             return Ok(Self::Archive(archive.into()));
         }
-        if ["git-", "pg-", "kept-"]
-            .iter()
-            .any(|prefix| text.starts_with(prefix))
-        {
+        if let Some(("git" | "pg" | "kept", _)) = text.split_once('-') {
             return Ok(Self::History(text.into()));
         }
         Err(error!(
@@ -52,38 +50,32 @@ impl<'a> Source<'a> {
             Self::History(_) => (Listing::Reachable, Vec::new()),
             _ => (Listing::Offline, Vec::new()),
         };
-        let mut targets = selection.targets(default, selection.workspaces(default, listing, more)?);
+        let mut targets = selection.targets(default, listing, more)?;
         // A file names no workspace, but the ledger may know its lineage.
         if let Self::File(path) = self {
-            let (repo, file) = (selection.repo, self.file_address(selection.repo));
+            let repo = selection.repo;
             let version = repo.encryption.open_file(path)?;
             let is_its = |target: &Target| {
-                recorded::entry(repo, target)
-                    .is_ok_and(|entry| entry.is_some_and(|entry| entry.lineage == version.lineage))
-                    || errored(repo, target)
-                        .is_ok_and(|all| all.iter().any(|address| Some(address) == file.as_ref()))
+                let entry = recorded::entry(repo, target).ok().flatten();
+                entry.is_some_and(|entry| entry.lineage == version.lineage)
+                    || matches!(self.errored(repo, target), Ok(Some(_)))
             };
             targets = vec![targets.swap_remove(targets.iter().position(is_its).unwrap_or(0))];
         }
         Ok(targets)
     }
 
-    fn file_address(&self, repo: &Repo) -> Option<Address> {
-        let Self::File(path) = self else { return None };
-        Address::encrypted(&repo.checkout.root, path).plaintext()
-    }
-
     /// The errored state that the source names, if it does.
     pub fn errored(&self, repo: &Repo, target: &Target) -> Result<Option<Address>> {
         let mut all = errored(repo, target)?;
-        if !matches!(self, Self::Errored) {
-            return Ok(self.file_address(repo).filter(|file| all.contains(file)));
+        match self {
+            Self::File(path) => all.retain(|address| repo.file(address).as_ref() == Some(path)),
+            Self::Errored => {}
+            _ => all.clear(),
         }
         if all.len() > 1 {
-            return Err(
-                error!("there are several errored states: {}", some_of(&all, 8))
-                    .hint("name one with --from"),
-            );
+            let error = error!("there are several errored states: {}", some_of(&all, 8));
+            return Err(error.hint("name one with --from"));
         }
         Ok(all.pop())
     }
@@ -91,20 +83,18 @@ impl<'a> Source<'a> {
     pub fn read(&self, repo: &Repo, target: &Target) -> Result<Option<Version>> {
         match self {
             Self::File(path) => repo.encryption.open_file(path).map(Some),
-            Self::Errored => {
-                let file = self
-                    .errored(repo, target)?
-                    .and_then(|address| address.file(&repo.checkout.root));
-                file.map(|file| repo.encryption.open_file(&file))
-                    .transpose()
-            }
+            Self::Errored => match self.errored(repo, target)?.and_then(|at| repo.file(&at)) {
+                Some(file) => repo.encryption.open_file(&file).map(Some),
+                None => Ok(None),
+            },
             Self::Archive(archive) => archive.read(target),
-            Self::Base => Ok(repo
-                .stores(target)
-                .base(&target.plaintext)
-                .version(&repo.encryption)),
+            Self::Base => Ok(repo.base_version(target)),
             Self::History(id) => {
-                let (entries, mut failures) = history(repo, target, id.starts_with("pg-"))?;
+                let reach = match id.split_once('-') {
+                    Some(("pg", _)) => Reach::Everywhere,
+                    _ => Reach::Files,
+                };
+                let (entries, mut failures) = history(repo, target, reach)?;
                 match entries.iter().find(|entry| entry.id == *id) {
                     Some(entry) => (entry.load)(id).map(Some),
                     None => failures.pop().map_or(Ok(None), Err),

@@ -3,12 +3,12 @@
 //! `put`, `remove` and the rest judge and plan. `commit` then keeps what is displaced, writes, reads back, records,
 //! and removes last. A dry run plans the same, and stops there.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexSet;
 
 use super::recorded::{self, LedgerChange};
-use super::{Reader, Repo, ancestry, gather};
+use super::{Reader, Repo, Strictness, ancestry, gather};
 use crate::backend::Write;
 use crate::error::{Error, Kind, Problem, Result, error};
 use crate::fs::LockGuard;
@@ -16,7 +16,7 @@ use crate::model::{Address, Found, Version, check_journal, refusal, short_of_led
 use crate::notice::{debug, warning};
 use crate::records::{Reason, Reencrypt, ledger};
 use crate::stack::Target;
-use crate::state::{Verdict, judge, judge_backup};
+use crate::state::{Verdict, judge};
 use crate::vault::Latest;
 use crate::{backend, engine, fs};
 
@@ -40,8 +40,19 @@ pub struct WriteOptions {
     pub reencrypt: Reencrypt,
     /// The state is an accepted rollback under a new serial: an override, although it is judged to advance.
     pub rollback: bool,
-    /// What is replaced is a backup, which may be many versions old.
-    pub over_backup: bool,
+    pub strictness: Strictness,
+    /// Whether `put` makes a plaintext where there is none.
+    pub creates_plaintext: bool,
+}
+
+impl WriteOptions {
+    pub fn new(accept: Option<Verdict>, ledger: LedgerUpdate) -> Self {
+        Self {
+            accept,
+            ledger,
+            ..Self::default()
+        }
+    }
 }
 
 /// Why a copy may go.
@@ -70,6 +81,8 @@ struct Plan {
     latest: Option<Latest>,
     engine_backups: IndexSet<PathBuf>,
     removals: Vec<(Address, Found)>,
+    /// The user has agreed to drop what was read, and not whatever has replaced it since.
+    is_final: bool,
 }
 
 pub struct Transaction<'a> {
@@ -87,7 +100,7 @@ impl<'a> Transaction<'a> {
     pub fn begin(repo: &'a Repo, target: &'a Target) -> Result<Self> {
         let mut transaction = Self::outside(repo, target);
         if !repo.dry_run {
-            transaction._lock = Some(repo.checkout.lock(&repo.checkout.path(&target.id.stack))?);
+            transaction._lock = Some(repo.checkout.lock(&repo.stack_dir(target))?);
             transaction.reader.to_write = true;
         }
         Ok(transaction)
@@ -96,7 +109,7 @@ impl<'a> Transaction<'a> {
     /// For files that are not the stack's own, which the caller has locked.
     pub fn outside(repo: &'a Repo, target: &'a Target) -> Self {
         Self {
-            reader: Reader::new(repo, target),
+            reader: Reader::unlocked(repo, target),
             repo,
             target,
             plan: Plan::default(),
@@ -122,15 +135,13 @@ impl<'a> Transaction<'a> {
         old: Option<&Version>,
         options: WriteOptions,
     ) -> Result<Verdict> {
+        let (repo, target) = (self.repo, self.target);
         let verdict = match old {
-            Some(old) if options.over_backup => judge_backup(new, old),
-            Some(old) => ancestry::judge(self.repo, new, old),
-            None => judge(new, None, None),
+            Some(old) => ancestry::judge(repo, target, new, old, options.strictness),
+            None => Verdict::Create,
         };
-        debug!(
-            "{}: {} (serial {}): {verdict}",
-            self.target.id, new.label, new.serial
-        );
+        let (id, label, serial) = (&target.id, &new.label, new.serial);
+        debug!("{id}: {label} (serial {serial}): {verdict}");
         if let Some(old) = old
             && verdict.refuses()
             && options.accept != Some(verdict)
@@ -146,51 +157,37 @@ impl<'a> Transaction<'a> {
     }
 
     /// Fails unless a state meets the ledger. Returns how it falls short, if that is accepted.
-    pub fn check_ledger(
-        &self,
-        state: &Version,
-        accept: Option<Verdict>,
-    ) -> Result<Option<Verdict>> {
+    pub fn check_ledger(&self, new: &Version, accept: Option<Verdict>) -> Result<Option<Verdict>> {
         let Some(entry) = recorded::entry(self.repo, self.target)? else {
             return Ok(None);
         };
-        match state.lineage_serial().check_at_least(&entry.lowest()) {
-            Err(verdict) if accept != Some(verdict) => {
-                Err(short_of_ledger(verdict, state, &entry.lowest()))
-            }
+        let lowest = entry.lowest();
+        match new.lineage_serial().check_at_least(&lowest) {
+            Err(verdict) if accept != Some(verdict) => Err(short_of_ledger(verdict, new, &lowest)),
             checked => Ok(checked.err()),
         }
     }
 
     /// Plans to write a state to one address.
-    pub fn put_at(
-        &mut self,
-        address: &Address,
-        new: &Version,
-        options: WriteOptions,
-    ) -> Result<()> {
-        if *address == self.target.address {
+    pub fn put_at(&mut self, at: &Address, new: &Version, options: WriteOptions) -> Result<()> {
+        if *at == self.target.address {
             gather::check_reaches_git(self.repo, self.target)?;
         }
         let hint = "nothing was written; restore it, or move it away if it holds nothing of value";
-        let old = self.reader.read(address).map_err(|error| {
-            if address.is_remote() {
-                error
-            } else {
-                error.or_hint(hint)
-            }
-        })?;
+        let old = match self.reader.read(at) {
+            Err(error) if !at.is_remote() => return Err(error.or_hint(hint)),
+            old => old?,
+        };
         let verdict = self.check_write(new, old.version(), options);
         if matches!(verdict, Ok(Verdict::Same) | Err(_)) {
-            self.wait_for_engines(address)?;
+            self.wait_for_engines(at)?;
         }
         let verdict = verdict?;
-        if old.version().is_none() && Some(address) == self.target.address.plaintext().as_ref() {
+        if old.version().is_none() && self.target.is_plaintext(at) {
             self.check_base(new, options.accept)?;
         }
         self.plan_ledger(new, verdict, options)?;
-        self.reader
-            .assume(address, Ok(Found::State(new.clone().into())));
+        self.reader.assume(at, Ok(Found::of(new.clone())));
         let write = Write {
             old,
             new: new.clone(),
@@ -198,41 +195,25 @@ impl<'a> Transaction<'a> {
             overrides: options.rollback || verdict.refuses(),
             reencrypt: options.reencrypt,
         };
-        self.plan.writes.push((address.clone(), write));
+        self.plan.writes.push((at.clone(), write));
         Ok(())
     }
 
-    /// Plans to write a state where it belongs. The plaintext follows, if there is one or is to be.
-    pub fn put(
-        &mut self,
-        new: &Version,
-        options: WriteOptions,
-        with_plaintext: bool,
-    ) -> Result<()> {
+    /// Plans to write a state where it belongs. The plaintext follows, if there is one.
+    pub fn put(&mut self, new: &Version, options: WriteOptions) -> Result<()> {
         let (mut new, plaintext) = (new.clone(), self.reader.plaintext()?);
+        let mut for_plaintext = options;
+        for_plaintext.ledger = LedgerUpdate::Leave;
         if let Some(working) = plaintext.version()
-            && self.check_write(
-                &new,
-                Some(working),
-                WriteOptions {
-                    ledger: LedgerUpdate::Leave,
-                    ..options
-                },
-            )? != Verdict::Same
+            && self.check_write(&new, Some(working), for_plaintext)? != Verdict::Same
             && working.lineage == new.lineage
         {
             new.state.add_parent(working);
         }
         self.put_at(&self.target.address, &new, options)?;
+        let follows = options.creates_plaintext || !plaintext.is_nothing();
         match self.target.address.plaintext() {
-            Some(address) if with_plaintext || !plaintext.is_nothing() => self.put_at(
-                &address,
-                &new,
-                WriteOptions {
-                    ledger: LedgerUpdate::Leave,
-                    ..options
-                },
-            ),
+            Some(address) if follows => self.put_at(&address, &new, for_plaintext),
             _ => Ok(()),
         }
     }
@@ -251,43 +232,33 @@ impl<'a> Transaction<'a> {
             Err(Error::locked(address, holder))
         })?;
         if waited {
-            Err(backend::changed(address))
-        } else {
-            Ok(())
+            return Err(backend::changed(address));
         }
+        Ok(())
     }
 
     /// With no plaintext, its base stands for this clone's work.
     fn check_base(&self, new: &Version, accept: Option<Verdict>) -> Result<()> {
-        let base = self.repo.stores(self.target).base(&self.target.plaintext);
+        let (id, base) = (&self.target.id, self.repo.base(self.target));
         let Some(base) = base.unmerged(new, &self.repo.encryption) else {
             return Ok(());
         };
-        let verdict = judge(new, Some(&base), None);
+        let verdict = judge(new, Some(&base));
         let error = refusal(verdict, new, &base);
         if verdict == Verdict::Forked && accept != Some(verdict) {
             return Err(error);
         }
-        warning!(
-            "{}: {error}; `tgstate history` lists that one",
-            self.target.id
-        );
+        warning!("{id}: {error}; `tgstate history` lists that one");
         Ok(())
     }
 
-    fn plan_ledger(
-        &mut self,
-        new: &Version,
-        verdict: Verdict,
-        options: WriteOptions,
-    ) -> Result<()> {
-        if options.ledger == LedgerUpdate::Leave {
+    fn plan_ledger(&mut self, new: &Version, verdict: Verdict, how: WriteOptions) -> Result<()> {
+        if how.ledger == LedgerUpdate::Leave {
             return Ok(());
         }
-        match self.check_ledger(new, options.accept) {
-            Ok(None) if options.ledger == LedgerUpdate::Enter => {
-                self.change_ledger(LedgerChange::Enter(new.clone()))
-            }
+        let enters = how.ledger == LedgerUpdate::Enter;
+        match self.check_ledger(new, how.accept) {
+            Ok(None) if enters => self.change_ledger(LedgerChange::Enter(new.clone())),
             Err(error) if Verdict::of(&error).is_none() => return Err(error),
             Err(error) if !verdict.refuses() => warning!("{}: {error}", self.target.id),
             _ => self.change_ledger(LedgerChange::Set(new.clone())),
@@ -300,20 +271,17 @@ impl<'a> Transaction<'a> {
         self.plan.ledger = Some(change);
     }
 
-    /// Moves a state under the journal's lock, where runs have used one, and leaves word of where it went. Vault is
-    /// no condition for a migration, so without it the move goes on.
-    pub fn lock_journal(&mut self, state: &Version) -> Result<()> {
-        let (repo, id) = (self.repo, &self.target.id);
-        let take = || {
-            let lock = repo
-                .journal
-                .fetch(&id.stack)?
-                .filter(|lock| !lock.is_unused());
-            if lock.is_none() || repo.dry_run {
-                return Ok(lock);
+    /// Where runs have used Vault's lock on the stack: takes it, checks that no run left a later state, and plans to
+    /// leave word there of where the state went. Vault is no condition for a migration, so without it the move goes on.
+    pub fn announce_move(&mut self, state: &Version) -> Result<()> {
+        let (repo, id, state) = (self.repo, &self.target.id, state.lineage_serial());
+        let take = || match repo.journal.fetch(&id.stack)? {
+            Some(lock) if lock.is_unused() => Ok(None),
+            Some(_) if !repo.dry_run => {
+                repo.journal.try_lock(&id.stack)?;
+                repo.journal.read(&id.stack)
             }
-            repo.journal.try_lock(&id.stack)?;
-            repo.journal.read(&id.stack)
+            lock => Ok(lock),
         };
         let lock = match repo.checkout.lock_timeout.wait(take) {
             Err(error) if error.kind != Kind::Locked => {
@@ -322,20 +290,24 @@ impl<'a> Transaction<'a> {
             }
             taken => taken?,
         };
-        self.holds_journal = lock.is_some();
-        let state = state.lineage_serial();
-        if let Some(latest @ Latest::State(_)) = lock
-            .as_ref()
-            .and_then(|lock| lock.latest.get(&id.workspace))
-        {
+        let Some(lock) = lock else { return Ok(()) };
+        self.holds_journal = true;
+        if let Some(latest @ Latest::State(_)) = lock.latest.get(&id.workspace) {
             check_journal(id, latest, Some(&state))?;
         }
-        self.plan.latest = Some(if self.target.address.is_remote() {
-            Latest::Moved(state.serial)
-        } else {
-            Latest::State(state)
+        self.plan.latest = Some(match self.target.address.path() {
+            Some(_) => Latest::State(state),
+            None => Latest::Moved(state.serial),
         });
         Ok(())
+    }
+
+    fn release_journal(&mut self) {
+        if std::mem::take(&mut self.holds_journal)
+            && let Err(error) = self.repo.journal.release(&self.target.id.stack)
+        {
+            warning!("{error}");
+        }
     }
 
     /// Plans to keep a copy of what an address holds, and then to remove it with the engines' backups beside it.
@@ -345,31 +317,30 @@ impl<'a> Transaction<'a> {
         if found.is_nothing() {
             return Ok(());
         }
-        let is_alias = *address != target.address && recorded::is_own_row(repo, target, address)?;
+        let is_stored = *address == target.address;
+        let is_alias =
+            !is_stored && address.is_remote() && recorded::is_own(repo, target, address)?;
         let is_proved = match why {
-            Removal::ContainedIn(survivor) => {
-                let stored = self.reader.state()?.unwrap_or_else(|| survivor.clone());
+            Removal::ContainedIn(newer) => {
+                let stored = self.reader.state()?.unwrap_or_else(|| newer.clone());
                 let contains = |outer, inner| ancestry::contains(repo, target, outer, inner);
-                *address != target.address
-                    && contains(&stored, survivor)
-                    && found.version().is_none_or(|copy| contains(survivor, copy))
+                let is_spare = found.version().is_none_or(|copy| contains(newer, copy));
+                !is_stored && is_spare && contains(&stored, newer)
             }
             Removal::NamedByUser => true,
         };
         if is_alias || !is_proved {
-            return Err(
-                error!("{address} is not shown to be a spare copy, and was left")
-                    .refused(Problem::Forked),
-            );
+            let error = error!("{address} is not shown to be a spare copy, and was left");
+            return Err(error.refused(Problem::Forked));
         }
         if found.real().is_some_and(|copy| copy.encrypted.is_none()) {
             repo.encryption.copy_recipients(target)?;
         }
         if let Some(path) = address.path() {
-            self.plan
-                .engine_backups
-                .extend(engine::backups(&repo.checkout.path(path))?);
+            let backups = engine::backups(&repo.checkout.path(path))?;
+            self.plan.engine_backups.extend(backups);
         }
+        self.plan.is_final |= matches!(why, Removal::NamedByUser);
         self.plan.removals.push((address.clone(), found));
         Ok(())
     }
@@ -380,53 +351,55 @@ impl<'a> Transaction<'a> {
         let (Some(stored), Some(address)) = (stored.version(), target.address.plaintext()) else {
             return Ok(());
         };
-        if let Some(file) = &stored.encrypted {
-            let opens = file.check_access(&self.repo.encryption.keyring);
-            opens.map_err(|error| {
-                error.within("the plaintext stays, since you could not get it back")
-            })?;
+        if let Some(file) = &stored.encrypted
+            && let Err(error) = file.check_access(&self.repo.encryption.keyring)
+        {
+            return Err(error.within("the plaintext stays, since you could not get it back"));
         }
         self.remove(&address, Removal::ContainedIn(stored))?;
-        self.plan
-            .engine_backups
-            .retain(|file| !spared.contains(file));
+        let backups = &mut self.plan.engine_backups;
+        backups.retain(|file| !spared.contains(file));
         // Terragrunt copies the stack's folder into its cache, with any state that lies in it.
         if let Some(stack) = &target.stack
             && let Ok(inside) = target.plaintext.strip_prefix(&stack.dir)
         {
             for copy in stack.cache_dirs()?.iter().map(|dir| dir.join(inside)) {
-                self.plan.engine_backups.extend(engine::backups(&copy)?);
-                self.plan
-                    .engine_backups
-                    .extend(copy.exists().then_some(copy));
+                backups.extend(engine::backups(&copy)?);
+                backups.extend(copy.exists().then_some(copy));
             }
         }
         Ok(())
     }
 
     /// Plans to keep versions that no write or removal would, such as the sides of a git conflict.
+
     pub fn keep<'v>(&mut self, versions: impl Iterator<Item = &'v Version>) {
         self.plan.kept.extend(versions.cloned());
     }
 
     /// Keeps the plaintext, and any that is made later, from git and from other users.
     pub fn make_private(&self) -> Result<()> {
-        if self.repo.dry_run {
-            return self.repo.checkout.check_ignorable(&self.target.plaintext);
+        let (repo, plaintext) = (self.repo, &self.target.plaintext);
+        if repo.dry_run {
+            return repo.checkout.check_ignorable(plaintext);
         }
-        self.repo
-            .stores(self.target)
-            .make_private(&self.target.plaintext)
+        repo.stores(self.target).make_private(plaintext)
     }
 
-    /// Carries out what is planned so far. A dry run only asks the backends whether it could.
+    /// Carries out what is planned so far, and may then plan more. A dry run only asks the backends whether it could.
     pub fn commit(&mut self) -> Result<WriteResult> {
-        let (plan, mut result) = (std::mem::take(&mut self.plan), WriteResult::default());
-        if !self.repo.dry_run {
-            let stores = self.repo.stores(self.target);
-            plan.kept
-                .iter()
-                .try_for_each(|version| stores.keep(version, Reason::Overridden))?;
+        let plan = std::mem::take(&mut self.plan);
+        let is_final = plan.is_final;
+        match self.carry_out(plan) {
+            Err(error) if is_final && error.kind == Kind::Changed => Err(error.kind(Kind::Failed)),
+            result => result,
+        }
+    }
+
+    fn carry_out(&mut self, plan: Plan) -> Result<WriteResult> {
+        let (repo, target, mut result) = (self.repo, self.target, WriteResult::default());
+        for version in &plan.kept {
+            self.keep_now(version, Reason::Overridden)?;
         }
         for (address, mut write) in plan.writes {
             if let Some((_, stored)) = &result.stored {
@@ -434,36 +407,40 @@ impl<'a> Transaction<'a> {
             }
             let written = self.write(&address, &write)?;
             result.wrote |= written.is_some();
-            let stored = written
-                .or(write.old.version().cloned())
-                .unwrap_or(write.new);
-            self.reader
-                .assume(&address, Ok(Found::State(stored.clone().into())));
+            let unchanged = write.old.version().cloned();
+            let stored = written.or(unchanged).unwrap_or(write.new);
+            self.reader.assume(&address, Ok(Found::of(stored.clone())));
             result.stored.get_or_insert((write.verdict, stored));
         }
         if let Some(change) = plan.ledger {
             let removed: Vec<_> = plan.removals.iter().map(|(address, _)| address).collect();
-            recorded::apply(self.repo, self.target, change, &removed)?;
+            recorded::apply(repo, target, change, &removed)?;
         }
         if plan.latest.is_some() {
-            self.repo.journal.publish(&self.target.id, plan.latest);
+            repo.journal.publish(&target.id, plan.latest);
+            self.release_journal();
         }
         if !plan.removals.is_empty() {
-            self.repo.save_ledger()?;
+            repo.save_ledger()?;
         }
         for file in &plan.engine_backups {
-            if self.repo.dry_run || self.remove_engine_backup(file)? {
-                result.removed.push(self.repo.checkout.show(file));
+            if repo.dry_run || self.remove_engine_backup(file)? {
+                result.removed.push(repo.checkout.show(file));
             }
         }
         for (address, found) in &plan.removals {
-            if !self.repo.dry_run {
-                self.keep_and_remove(address, found)?;
-            }
+            self.keep_and_remove(address, found)?;
             self.reader.assume(address, Ok(Found::Nothing));
             result.removed.push(address.to_string());
         }
         Ok(result)
+    }
+
+    fn keep_now(&self, version: &Version, reason: Reason) -> Result<()> {
+        if self.repo.dry_run {
+            return Ok(());
+        }
+        self.repo.stores(self.target).keep(version, reason)
     }
 
     fn write(&mut self, address: &Address, write: &Write) -> Result<Option<Version>> {
@@ -471,39 +448,30 @@ impl<'a> Transaction<'a> {
         if self.repo.dry_run {
             return Ok(backend.plan(write)?.then(|| write.new.clone()));
         }
-        let reason = if write.overrides {
-            Reason::Overridden
-        } else {
-            Reason::Advanced
+        let keep = || match write.old.version() {
+            Some(old) if write.overrides => stores.keep(old, Reason::Overridden),
+            Some(old) => stores.keep(old, Reason::Advanced),
+            None => Ok(()),
         };
-        backend.write(write, &|| {
-            write
-                .old
-                .version()
-                .map_or(Ok(()), |old| stores.keep(old, reason))
-        })
+        backend.write(write, &keep)
     }
 
     fn keep_and_remove(&mut self, address: &Address, found: &Found) -> Result<()> {
-        let is_encrypted_beside = self.target.stack.is_some()
-            && Some(address) == self.target.address.plaintext().as_ref();
-        if let Some(version) = found.version()
-            && !is_encrypted_beside
-        {
-            self.repo
-                .stores(self.target)
-                .keep(version, Reason::Overridden)?;
+        if self.repo.dry_run {
+            return Ok(());
+        }
+        let is_encrypted_beside = self.target.stack.is_some() && self.target.is_plaintext(address);
+        if let (Some(version), false) = (found.version(), is_encrypted_beside) {
+            self.keep_now(version, Reason::Overridden)?;
         }
         self.reader.backend(address).remove(found)
     }
 
     /// Returns whether the file could be kept, and so is gone.
-    fn remove_engine_backup(&self, file: &std::path::Path) -> Result<bool> {
-        let stores = self.repo.stores(self.target);
+    fn remove_engine_backup(&self, file: &Path) -> Result<bool> {
+        let kept = self.repo.stores(self.target).kept();
         match self.repo.encryption.open_file(file) {
-            Ok(version) if !stores.kept().has(version.id())? => {
-                stores.keep(&version, Reason::Advanced)?
-            }
+            Ok(version) if !kept.has(version.id())? => self.keep_now(&version, Reason::Advanced)?,
             Err(error) if file.metadata().is_ok_and(|meta| meta.len() > 0) => {
                 warning!("leaving a backup that cannot be kept: {error}");
                 return Ok(false);
@@ -516,10 +484,6 @@ impl<'a> Transaction<'a> {
 
 impl Drop for Transaction<'_> {
     fn drop(&mut self) {
-        if self.holds_journal
-            && let Err(error) = self.repo.journal.release(&self.target.id.stack)
-        {
-            warning!("{error}");
-        }
+        self.release_journal();
     }
 }

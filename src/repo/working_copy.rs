@@ -2,7 +2,7 @@
 
 use super::{Entry, LedgerUpdate, Outcome, Reader, Transaction, WriteOptions, check, recorded};
 use crate::error::{Problem, Result};
-use crate::model::{Direction, Purpose, Version};
+use crate::model::{Direction, Found, Purpose, Version};
 use crate::records::Reencrypt;
 use crate::state::Verdict;
 
@@ -17,10 +17,7 @@ pub fn decrypt(
         return Ok(());
     };
     entry.describe(stored);
-    let mut options = WriteOptions {
-        accept,
-        ..WriteOptions::default()
-    };
+    let mut options = WriteOptions::new(accept, LedgerUpdate::Leave);
     // Only an override touches the ledger, which is a tracked file.
     if accept.is_some() && recorded::entry(repo, target)?.is_some() {
         options.ledger = LedgerUpdate::Enter;
@@ -41,14 +38,9 @@ pub fn encrypt(
 ) -> Result<()> {
     let target = transaction.reader.target;
     entry.describe(state);
-    let stored = transaction.reader.stored();
-    if to_remove
-        && stored.is_ok_and(|stored| {
-            stored
-                .version()
-                .is_some_and(|stored| state.is_more_exact_than(stored))
-        })
-    {
+    let found = transaction.reader.stored().unwrap_or(Found::Nothing);
+    let has_more_digits = |stored: &Version| state.is_more_exact_than(stored);
+    if to_remove && found.version().is_some_and(has_more_digits) {
         options.reencrypt = Reencrypt::Always;
     }
     let planned = transaction.put_at(&target.address, state, options);
@@ -66,5 +58,5 @@ pub fn absent(reader: &mut Reader<'_>, entry: &mut Entry) -> Result<()> {
 pub fn note_unencrypted(plaintext: &Version, entry: &mut Entry) {
     entry.describe(plaintext);
     entry.outcome = Outcome::Problem(Problem::Unencrypted);
-    entry.hint = Some(format!("run {}", entry.id().command("encrypt", "")));
+    entry.hint = Some(entry.id().run("encrypt", ""));
 }

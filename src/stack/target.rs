@@ -25,6 +25,10 @@ impl Target {
         stored.chain(self.address.plaintext()).collect()
     }
 
+    pub fn is_plaintext(&self, address: &Address) -> bool {
+        self.address.plaintext().as_ref() == Some(address)
+    }
+
     pub fn encrypted_file(&self) -> PathBuf {
         crate::fs::with_suffix(&self.plaintext, ".enc")
     }

@@ -14,6 +14,8 @@ use std::sync::{Arc, OnceLock};
 pub use ancestry::{Ancestry, Id, Provenance, Relation, VersionId, relation};
 use parts::Item;
 pub use parts::Parts;
+#[cfg(test)]
+pub use verdict::tests::state as sample;
 pub use verdict::{LineageSerial, Verdict, judge, judge_backup, judge_later};
 
 use crate::error::{Result, error};

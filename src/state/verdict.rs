@@ -37,12 +37,26 @@ impl Verdict {
             _ => None,
         }
     }
+
+    /// Gives such an error the hint for its verdict, and leaves any other as it is.
+    pub fn hint(error: Error, hint: impl FnOnce(Self) -> String) -> Error {
+        match Self::of(&error) {
+            Some((verdict, _)) => error.or_hint(hint(verdict)),
+            None => error,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LineageSerial {
     pub lineage: String,
     pub serial: u64,
+}
+
+impl std::fmt::Display for LineageSerial {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "serial {} of lineage {}", self.serial, self.lineage)
+    }
 }
 
 impl LineageSerial {
@@ -58,164 +72,42 @@ impl LineageSerial {
     }
 }
 
-pub fn judge(incoming: &State, current: Option<&State>, ledger: Option<&LineageSerial>) -> Verdict {
+pub fn judge(incoming: &State, current: Option<&State>) -> Verdict {
     if current.is_some_and(|current| current.same_as(incoming)) {
         return Verdict::Same;
     }
     let Some(current) = current.filter(|current| !current.is_placeholder()) else {
-        let short =
-            ledger.and_then(|lowest| incoming.lineage_serial().check_at_least(lowest).err());
-        return short.unwrap_or(Verdict::Create);
+        return Verdict::Create;
     };
     if incoming.lineage != current.lineage {
         return Verdict::Unrelated;
     }
-    let drops_something = || !current.missing_from(incoming).is_empty();
+    let is_doubtful =
+        || incoming.serial == current.serial || !current.missing_from(incoming).is_empty();
     match relation(incoming, current) {
         Relation::Diverged => Verdict::Forked,
         Relation::Ancestor => Verdict::Behind,
         _ if incoming.serial < current.serial => Verdict::Behind,
-        Relation::Unknown if incoming.serial == current.serial || drops_something() => {
-            Verdict::Forked
-        }
+        Relation::Unknown if is_doubtful() => Verdict::Forked,
         Relation::Unknown | Relation::Descendant => Verdict::Advance,
     }
 }
 
 /// The verdict on versions that may be many applies apart. A destroy may lie between them, so only a proof is a fork.
 pub fn judge_later(now: &State, earlier: &State) -> Verdict {
-    let verdict = judge(now, Some(earlier), None);
-    let unproved = verdict == Verdict::Forked
-        && now.serial > earlier.serial
-        && relation(now, earlier) != Relation::Diverged;
+    let verdict = judge(now, Some(earlier));
+    let is_higher = verdict == Verdict::Forked && now.serial > earlier.serial;
+    let unproved = is_higher && relation(now, earlier) != Relation::Diverged;
     if unproved { Verdict::Advance } else { verdict }
 }
 
 /// The same against a backup. That may hold a version that no record lists, so a fork must also drop something.
 pub fn judge_backup(now: &State, backup: &State) -> Verdict {
     let verdict = judge_later(now, backup);
-    let harmless = verdict == Verdict::Forked
-        && now.serial > backup.serial
-        && backup.missing_from(now).is_empty();
+    let is_higher = verdict == Verdict::Forked && now.serial > backup.serial;
+    let harmless = is_higher && backup.missing_from(now).is_empty();
     if harmless { Verdict::Advance } else { verdict }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::Verdict::*;
-    use super::*;
-    use crate::state::Provenance;
-
-    fn state(lineage: &str, serial: u64, names: &str) -> State {
-        let resource =
-            |name| format!(r#"{{"mode":"managed","type":"t","name":"{name}","instances":[{{}}]}}"#);
-        let resources = names.chars().map(resource).collect::<Vec<_>>().join(",");
-        State::parse(format!(
-            r#"{{"version":4,"serial":{serial},"lineage":"{lineage}","resources":[{resources}]}}"#
-        ))
-        .unwrap()
-    }
-
-    fn child(parent: &State, serial: u64, names: &str, provenance: Provenance) -> State {
-        let mut child = state(&parent.lineage, serial, names);
-        child.add_parent(parent);
-        child.ancestry.provenance = provenance;
-        child
-    }
-
-    #[test]
-    fn each_row_of_the_table() {
-        let base = state("l", 5, "a");
-        let floor = base.lineage_serial();
-        let stored = child(&base, 6, "ab", Provenance::Stored);
-        let laid_out = State::parse(base.text().replace(',', ", ").replacen(
-            '{',
-            r#"{"terraform_version":"9","#,
-            1,
-        ));
-        for (incoming, current, ledger, verdict) in [
-            (laid_out.unwrap(), Some(base.clone()), None, Same),
-            (base.clone(), None, Some(&floor), Create),
-            (base.clone(), Some(state("other", 1, "")), None, Create),
-            (state("l", 4, "a"), None, Some(&floor), Behind),
-            (
-                state("other", 9, "a"),
-                Some(state("x", 1, "")),
-                Some(&floor),
-                Unrelated,
-            ),
-            (base.clone(), Some(state("other", 2, "")), None, Unrelated),
-            (
-                child(&base, 7, "abc", Provenance::Edited),
-                Some(stored.clone()),
-                None,
-                Forked,
-            ),
-            (
-                stored.clone(),
-                Some(child(&base, 7, "abc", Provenance::Stored)),
-                None,
-                Forked,
-            ),
-            (base.clone(), Some(stored.clone()), None, Behind),
-            (
-                base.clone(),
-                Some(child(&base, 5, "ab", Provenance::Edited)),
-                None,
-                Behind,
-            ),
-            (state("l", 5, "ab"), Some(base.clone()), None, Forked),
-            (state("l", 6, "b"), Some(base.clone()), None, Forked),
-            (state("l", 6, "ab"), Some(base.clone()), None, Advance),
-            (
-                child(&stored, 7, "", Provenance::Edited),
-                Some(base.clone()),
-                None,
-                Advance,
-            ),
-        ] {
-            assert_eq!(
-                judge(&incoming, current.as_ref(), ledger),
-                verdict,
-                "{}",
-                incoming.text()
-            );
-        }
-    }
-
-    /// In a random family tree with every version recorded, exactly the descendants advance.
-    #[test]
-    fn only_a_descendant_advances() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let mut family = vec![(
-            child(&state("l", 2, "a"), 3, "a", Provenance::Stored),
-            vec![0],
-        )];
-        for index in 1..60 {
-            let (parent, line) = &family[rng.usize(..family.len())];
-            let names = format!(
-                "{}{}",
-                char::from_u32(0x100 + index as u32).unwrap(),
-                rng.alphabetic()
-            );
-            let next = child(
-                parent,
-                parent.serial + rng.u64(1..4),
-                &names,
-                Provenance::Stored,
-            );
-            family.push((next, [line.clone(), vec![index]].concat()));
-        }
-        for (a, (incoming, line_a)) in family.iter().enumerate() {
-            for (b, (current, line_b)) in family.iter().enumerate() {
-                let expected = match (line_a.contains(&b), line_b.contains(&a)) {
-                    (true, true) => Same,
-                    (true, false) => Advance,
-                    (false, true) => Behind,
-                    (false, false) => Forked,
-                };
-                assert_eq!(judge(incoming, Some(current), None), expected);
-            }
-        }
-    }
-}
+pub mod tests;

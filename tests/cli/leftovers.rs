@@ -111,3 +111,32 @@ fn an_audit_fails_on_a_proved_fork() {
     fresh.refuses(3, "tgstate verify --against dropped", &["forked"]);
     fresh.expect(0, "tgstate verify --against dropped^", &["advance"]);
 }
+
+#[test]
+fn a_higher_serial_does_not_replace_a_row_that_has_been_applied() {
+    let (origin, clone) = after_a_migration("");
+    origin.set_row("a", &state("L", 6, "bcD"));
+    clone.put("a", 8, "abcd");
+    clone.sh("git pull -q");
+    clone.refuses(3, "tgstate migrate", &["forked"]);
+    assert!(clone.row("a").contains("MARKER-D"));
+    clone.follow(&clone.run("tgstate migrate"), "migrate stacks/a --accept");
+    assert_eq!(digest(&clone.row("a")), "8:abcd");
+}
+
+#[test]
+fn an_audit_sees_a_fork_that_was_migrated() {
+    for commit in ["--commit", ""] {
+        let origin = World::new(&["a"], &[]).database();
+        publish(&origin, 2, "a");
+        let clone = origin.clone_as("clone");
+        clone.sh("tgstate decrypt");
+        publish(&origin, 3, "ax");
+        publish(&clone, 4, "ay");
+        clone.tier0(&[]);
+        clone.sh(&format!(
+            "git commit -qam pg; git pull -q -s ours; tgstate migrate {commit}"
+        ));
+        clone.refuses(3, "tgstate verify --against '@{upstream}'", &["forked"]);
+    }
+}

@@ -8,6 +8,7 @@
     reason = "tests write files plainly, and report counts"
 )]
 
+mod backends;
 mod branches;
 mod connections;
 mod crashes;
@@ -25,6 +26,8 @@ mod migration;
 mod properties;
 mod races;
 mod recovery;
+mod renaming;
+mod retiring;
 mod running;
 mod secrets;
 mod setup;

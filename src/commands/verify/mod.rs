@@ -8,9 +8,8 @@ use crate::error::{Against, Error, Kind, Problem, Result, error};
 use crate::model::{Purpose, first_blocking, health};
 use crate::records::ledger;
 use crate::repo::recorded::LedgerChange;
-use crate::repo::{
-    Archive, Entry, Listing, Reader, Repo, Report, Selection, Transaction, gather, orphans, work_on,
-};
+use crate::repo::{Archive, Entry, Listing, Reader, Repo, Report, Selection, Transaction, Work};
+use crate::repo::{gather, orphans, work_on};
 use crate::stack::{Target, Tier};
 use crate::state::Verdict;
 
@@ -51,23 +50,20 @@ pub fn run(args: &Args) -> Result<Report> {
     let mut selection = args.stacks.select(repo)?;
     let tier = args
         .tier
-        .map(|number| [Tier::Zero, Tier::One][usize::from(number)]);
-    selection
-        .stacks
-        .retain(|stack| tier.is_none() || stack.tier().is_none() || stack.tier() == tier);
-    let record = |target: &Target| {
+        .map(|number| [Tier::Zero, Tier::One][number as usize]);
+    let is_wanted = |other: Option<Tier>| tier.zip(other).is_none_or(|(a, b)| a == b);
+    selection.stacks.retain(|stack| is_wanted(stack.tier()));
+    let record = |target: &Target, _: &mut Entry| {
         if args.record {
-            record(repo, target, accept)
-        } else {
-            Ok(())
+            record(repo, target, accept)?;
         }
+        Ok(())
     };
     let mut report = match &args.against {
         Some(name) => against(&selection, name, record)?,
         None => selection.each_state(Listing::Current, |target, entry| {
-            record(target)
-                .and_then(|()| check(repo, target, entry))
-                .map_err(as_refusal)
+            let checked = record(target, entry).and_then(|()| check(repo, target, entry));
+            checked.map_err(as_refusal)
         }),
     };
     if args.against.is_none() && selection.is_whole_repository() {
@@ -75,31 +71,28 @@ pub fn run(args: &Args) -> Result<Report> {
             .errors
             .extend(stranded(repo, tier).unwrap_or_default());
     }
-    Ok(if args.record {
-        args.commit.finish(repo, report, "record state")
-    } else {
-        report
-    })
+    if args.record {
+        report = args.commit.finish(repo, report, "record state");
+    }
+    Ok(report)
 }
 
 /// Here a corrupt file is a finding, and no failure of the command.
 fn as_refusal(error: Error) -> Error {
-    if error.kind == Kind::Corrupt {
-        error.refused(Problem::Corrupt)
-    } else {
-        error
+    match error.kind {
+        Kind::Corrupt => error.refused(Problem::Corrupt),
+        _ => error,
     }
 }
 
 fn check(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
     // A plaintext that an engine is writing cannot be judged.
-    repo.checkout
-        .lock_timeout
-        .wait(|| match crate::fs::state_holder(&target.plaintext) {
-            Some(holder) => Err(Error::locked(repo.checkout.show(&target.plaintext), holder)),
-            None => Ok(()),
-        })?;
-    let facts = gather(&mut Reader::new(repo, target), Purpose::Verify)?;
+    let is_free = || match crate::fs::state_holder(&target.plaintext) {
+        Some(holder) => Err(Error::locked(repo.checkout.show(&target.plaintext), holder)),
+        None => Ok(()),
+    };
+    repo.checkout.lock_timeout.wait(is_free)?;
+    let facts = gather(&mut Reader::unlocked(repo, target), Purpose::Verify)?;
     entry.describe_copies(&facts);
     first_blocking(health(&target.id, &facts), Purpose::Verify)
 }
@@ -112,76 +105,49 @@ fn record(repo: &Repo, target: &Target, accept: Option<Verdict>) -> Result<()> {
         return Ok(());
     };
     if accept != Some(Verdict::Behind) {
-        let mut findings = health(
-            &target.id,
-            &gather(&mut transaction.reader, Purpose::Backup)?,
-        );
+        let facts = gather(&mut transaction.reader, Purpose::Backup)?;
+        let mut findings = health(&target.id, &facts);
         findings.retain(|finding| finding.problem == Problem::Behind(Against::LastWrite));
         first_blocking(findings, Purpose::Verify)?;
     }
-    transaction.check_ledger(stored, accept).map_err(|error| {
-        let Some((verdict, _)) = Verdict::of(&error) else {
-            return error;
-        };
-        let adopt = target
-            .id
-            .command("verify", &format!("--record --accept {verdict}"));
-        error.hint(format!("if that state is the right one, run {adopt}"))
-    })?;
+    let adopt = |how| target.id.run("verify", &format!("--record --accept {how}"));
+    let hint = |verdict| format!("if that state is the right one, {}", adopt(verdict));
+    let checked = transaction.check_ledger(stored, accept);
+    checked.map_err(|error| Verdict::hint(error, hint))?;
     transaction.change_ledger(LedgerChange::Set(stored.clone()));
     transaction.commit().map(drop)
 }
 
-fn against(
-    selection: &Selection<'_>,
-    name: &str,
-    record: impl Fn(&Target) -> Result<()> + Sync,
-) -> Result<Report> {
-    let unknown = || {
-        error!("`{name}` is neither a folder nor a git revision")
-            .hint("a shallow clone needs `git fetch --unshallow`")
+fn against(selection: &Selection<'_>, name: &str, record: impl Work + Sync) -> Result<Report> {
+    let Some(archive) = Archive::open(selection.repo, name)? else {
+        let error = error!("`{name}` is neither a folder nor a git revision");
+        return Err(error.hint("a shallow clone needs `git fetch --unshallow`"));
     };
-    let archive = Archive::open(selection.repo, name)?.ok_or_else(unknown)?;
     let mut report = selection.each_stack(|default| {
         // An audit covers what was there then, so it need not ask the database what is there now.
-        let workspaces =
-            selection.workspaces(default, Listing::Offline, archive.workspaces(default)?)?;
-        Ok(work_on(
-            &selection.targets(default, workspaces),
-            |target, entry| {
-                audit::run(selection.repo, target, &archive, entry)
-                    .and_then(|()| record(target))
-                    .map_err(as_refusal)
-            },
-        ))
+        let targets = selection.targets(default, Listing::Offline, archive.workspaces(default)?)?;
+        Ok(work_on(&targets, |target, entry| {
+            audit::run(selection.repo, target, &archive, entry).map_err(as_refusal)?;
+            record(target, entry).map_err(as_refusal)
+        }))
     });
     if report.found_nothing() {
         let error = error!("{name} holds no state of these stacks, so nothing was compared");
-        report.errors.push(
-            error
-                .refused(Problem::Missing)
-                .hint("name a revision from before the migration, or a backup"),
-        );
+        let error = error.hint("name a revision from before the migration, or a backup");
+        report.errors.push(error.refused(Problem::Missing));
     }
     Ok(report)
 }
 
 /// An error for each state of this tier that manages something, and has no stack.
 fn stranded(repo: &Repo, tier: Option<Tier>) -> Result<Vec<Error>> {
-    let ledger = repo.ledger.saved()?;
-    let is_of_tier = |path: &&String| {
-        ledger::of_stack(&ledger, path).any(|(_, entry)| {
-            tier.is_none_or(|tier| (tier == Tier::One) == entry.address.is_remote())
-        })
-    };
-    let refusal = |path| {
-        error!("the ledger has a state for {path}, which is no longer a stack")
-            .refused(Problem::Orphan)
-            .hint(orphans::hint(path))
-    };
-    Ok(orphans::stranded(repo)?
-        .iter()
-        .filter(is_of_tier)
-        .map(|path| refusal(path))
-        .collect())
+    let (ledger, mut errors) = (repo.ledger.saved()?, Vec::new());
+    let is_of_tier = |is_remote| tier.is_none_or(|tier| (tier == Tier::One) == is_remote);
+    for path in orphans::stranded(repo)?.iter() {
+        if ledger::of_stack(&ledger, path).any(|(_, entry)| is_of_tier(entry.address.is_remote())) {
+            let error = error!("the ledger has a state for {path}, which is no longer a stack");
+            errors.push(error.refused(Problem::Orphan).hint(orphans::hint(path, "")));
+        }
+    }
+    Ok(errors)
 }

@@ -6,19 +6,15 @@ use crate::state::State;
 use crate::{fs, sops};
 
 pub fn run(repo: &Repo) -> Result<Report> {
-    let git = repo
-        .checkout
-        .git
-        .as_ref()
-        .ok_or_else(|| error!("--staged needs a git repository"))?;
+    let Some(git) = &repo.checkout.git else {
+        return Err(error!("--staged needs a git repository"));
+    };
     let (mut report, files) = (Report::default(), git.staged()?);
     for (path, blob) in &files {
         let (name, is_encrypted) = (repo.checkout.show(path), fs::name(path).ends_with(".enc"));
         let bytes = blob.as_ref().map(|blob| git.blob_bytes(blob)).transpose()?;
-        let unstage = format!(
-            "run `git rm --cached -- {}`, and `tgstate encrypt` instead",
-            shell_words::quote(&name)
-        );
+        let quoted = shell_words::quote(&name);
+        let unstage = format!("run `git rm --cached -- {quoted}`, and `tgstate encrypt` instead");
         let (what, hint) = match bytes.map(fs::decode) {
             None if is_encrypted => ("has an unresolved git conflict", "run `tgstate merge`"),
             Some(Ok(text)) if is_encrypted && text.is_empty() => (
@@ -43,17 +39,13 @@ pub fn run(repo: &Repo) -> Result<Report> {
 /// Goes by content. A state that is cut short leaks as much as a whole one.
 fn is_plaintext_state(text: &str) -> bool {
     let has_keys = ["\"version\"", "\"serial\"", "\"lineage\""].map(|key| text.contains(key));
-    if !text.trim_start().starts_with('{')
-        || !has_keys[0]
-        || !has_keys[1] && !has_keys[2] && !text.contains("\"terraform_version\"")
-    {
+    let has_more = has_keys[1] || has_keys[2] || text.contains("\"terraform_version\"");
+    if !text.trim_start().starts_with('{') || !has_keys[0] || !has_more {
         return false;
     }
     let head = &text[..text.floor_char_boundary(512)];
-    let cut_short = ["\"serial\"", "\"lineage\""]
-        .iter()
-        .all(|key| head.contains(key))
-        && !head.contains("ENC[");
+    let has_identity = head.contains("\"serial\"") && head.contains("\"lineage\"");
+    let cut_short = has_identity && !head.contains("ENC[");
     if sops::is_encrypted(text) {
         return false;
     }

@@ -1,0 +1,288 @@
+//! `migrate`: move each state to where its HCL now says that it belongs.
+//!
+//! For each state: find the copies at its former addresses, pick the one that contains the others, and have a
+//! transaction put it at the new address and remove the copies. Cut short anywhere, a second run finds the
+//! destination the same as a source, and goes on from there.
+
+mod sources;
+
+use super::options::{Accept, Commit, Stacks, Writing};
+use crate::engine::BackendRecord;
+use crate::error::{Against, Error, Problem, Result, error, some_of};
+use crate::model::{Purpose, StateCopy, Version, errored_refusal};
+use crate::notice::warning;
+use crate::repo::recorded::{self, LedgerChange};
+use crate::repo::{Entry, LedgerUpdate, Listing, Outcome, Removal, Repo, Report, Selection};
+use crate::repo::{StateName, Strictness, Transaction, WriteOptions};
+use crate::repo::{check, checks, contains, errored, work_on};
+use crate::stack::Target;
+use crate::state::Verdict;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tgstate migrate --commit
+  tgstate migrate cache --from stacks/redis")]
+pub struct Args {
+    /// Leave the sources in place
+    #[arg(long)]
+    keep_source: bool,
+    /// Retire a named stack's sources, and leave the destination as it is
+    #[arg(long, conflicts_with = "keep_source")]
+    discard_source: bool,
+    /// The path that the stack had before a rename, a state file, or pg:SCHEMA
+    #[arg(long, value_name = "OLD_PATH")]
+    from: Option<String>,
+    #[command(flatten)]
+    stacks: Stacks,
+    #[command(flatten)]
+    accept: Accept,
+    #[command(flatten)]
+    commit: Commit,
+    #[command(flatten)]
+    writing: Writing,
+}
+
+pub fn run(args: &Args) -> Result<Report> {
+    let repo = args.writing.open()?;
+    let accept = args.accept.verdict(&args.stacks)?;
+    if args.discard_source {
+        args.stacks.require_named("--discard-source")?;
+    }
+    let mut selection = args.stacks.select(repo)?;
+    let mut from = None;
+    if let Some(text) = &args.from {
+        let name = sources::parse_from(&selection, text)?;
+        if let StateName::Stack(path) = &name {
+            selection.renamed_from = Some(path.clone());
+        }
+        (from, selection.named) = (Some(name), true);
+    }
+    let migration = Migration {
+        repo,
+        args,
+        selection,
+        accept,
+        from,
+    };
+    let mut report = migration
+        .selection
+        .each_stack(|default| migration.migrate_stack(default));
+
+    if let Some(from) = &args.from
+        && report.all_are(&[Outcome::New])
+    {
+        report.errors.push(sources::no_state_under(from));
+    }
+    let is_idle = report.all_are(&[Outcome::Same, Outcome::New, Outcome::Skipped]);
+    let mut stacks = migration.selection.stacks.iter();
+    if is_idle && args.from.is_none() && stacks.all(|stack| stack.pg().is_none()) {
+        warning!("no stack here selects the pg backend in its HCL, so nothing moves to PostgreSQL");
+    }
+    if !is_idle
+        && args.commit.is_wanted(repo)
+        && let Some(file) = uncommitted_hcl(repo)
+    {
+        warning!(
+            "{file} is not committed; push the HCL with the state, or other clones will look in the old place"
+        );
+    }
+    Ok(args.commit.finish(repo, report, "migrate state"))
+}
+
+fn uncommitted_hcl(repo: &Repo) -> Option<String> {
+    let files = repo.checkout.git.as_ref()?.uncommitted().ok()?;
+    let names = files.iter().map(|file| repo.checkout.show(file));
+    let is_hcl = |name: &String| name.ends_with(".hcl") || name.ends_with(".tf");
+    let names = names.filter(|name| !name.ends_with(".lock.hcl"));
+    names.filter(is_hcl).min()
+}
+
+struct Migration<'a> {
+    repo: &'a Repo,
+    args: &'a Args,
+    selection: Selection<'a>,
+    accept: Option<Verdict>,
+    from: Option<StateName>,
+}
+
+impl Migration<'_> {
+    /// Migrates every workspace of the stack whose default workspace this is.
+    fn migrate_stack(&self, default: &Target) -> Result<Vec<Entry>> {
+        // Workspaces that exist only in the destination have nothing to move, so it is not asked.
+        let named = sources::named_workspaces(self, default)?;
+        let targets = self.selection.targets(default, Listing::Former, named)?;
+        let entries = work_on(&targets, |target, entry| self.migrate_state(target, entry));
+        let has_failed = entries.iter().any(|entry| entry.error.is_some());
+        let has_state = entries.iter().any(|entry| entry.serial.is_some());
+        if has_state && !has_failed && !self.repo.dry_run {
+            self.tidy_up(&targets)?;
+        }
+        Ok(entries)
+    }
+
+    /// Once all workspaces have moved, nothing need look in the old tables again.
+    fn tidy_up(&self, targets: &[Target]) -> Result<()> {
+        let is_complete = !self.args.keep_source && self.selection.workspace.is_none();
+        for target in targets {
+            let entry = recorded::entry(self.repo, target)?;
+            if is_complete && entry.is_some_and(|entry| entry.unretired().next().is_some()) {
+                let mut transaction = Transaction::begin(self.repo, target)?;
+                transaction.change_ledger(LedgerChange::CloseFormer);
+                transaction.commit()?;
+            }
+        }
+        let Some(stack) = targets.first().and_then(|target| target.stack.as_ref()) else {
+            return Ok(());
+        };
+        BackendRecord::remove_outdated(stack, &stack.working_dirs()?, None)
+    }
+
+    fn migrate_state(&self, target: &Target, entry: &mut Entry) -> Result<()> {
+        checks::check_unshared(self.repo, target)?;
+        if let Some(file) = errored(self.repo, target)?.first() {
+            return Err(errored_refusal(&target.id, file));
+        }
+        let mut transaction = Transaction::begin(self.repo, target)?;
+        let sources = sources::find(self, &mut transaction.reader)?;
+        let Some(newest) = self.plan_destination(&mut transaction, &sources, entry)? else {
+            // There is no state anywhere. If there should be one, an emptied source is the likeliest cause.
+            entry.outcome = Outcome::New;
+            let is_new = check(&mut transaction.reader, Purpose::Read);
+            for source in &sources {
+                if is_new.is_err() {
+                    source.found.clone()?.not_empty()?;
+                }
+            }
+            return is_new.map(drop);
+        };
+        entry.describe(&newest);
+        let mut why = Removal::ContainedIn(&newest);
+        if self.args.discard_source || self.accept.is_some() {
+            why = Removal::NamedByUser;
+        }
+        for source in &sources {
+            if source.is_leftover() && !self.args.keep_source {
+                transaction.remove(&source.address, why)?;
+            }
+        }
+        entry.conclude(transaction.commit()?, Outcome::Migrated);
+        if entry.outcome == Outcome::Migrated {
+            entry.remark(format!("from {}", newest.label));
+        } else if !entry.removed.is_empty() {
+            entry.outcome = Outcome::Retired;
+        }
+        Ok(())
+    }
+
+    /// Plans what the destination needs. Returns the version that contains the sources, if there is a state at all.
+    fn plan_destination(
+        &self,
+        transaction: &mut Transaction<'_>,
+        sources: &[StateCopy],
+        entry: &mut Entry,
+    ) -> Result<Option<Version>> {
+        let (repo, target) = (self.repo, transaction.reader.target);
+        let stored = transaction.reader.state()?;
+        let copies: Vec<_> = sources.iter().filter_map(StateCopy::version).collect();
+        if self.args.discard_source && stored.is_none() && !copies.is_empty() {
+            let address = &target.address;
+            let error = error!("there is no state in {address}, so the source is the only copy");
+            return Err(error.refused(Problem::Missing));
+        }
+        // Once the ledger has the state at its address, engines work on it there.
+        let recorded = recorded::entry(repo, target)?.filter(|old| old.address == target.address);
+        let in_use = recorded.as_ref().and(stored.as_ref());
+        let is_spare =
+            |copy: &Version| in_use.is_some_and(|used| contains(repo, target, used, copy));
+        if self.args.discard_source || copies.iter().all(|copy| is_spare(copy)) {
+            self.adopt(transaction, stored.as_ref(), sources)?;
+            return Ok(stored);
+        }
+        let newest = sources::newest(self, target, copies)?;
+        entry.describe(&newest);
+        if is_spare(&newest) {
+            self.adopt(transaction, stored.as_ref(), sources)?;
+            return Ok(Some(newest));
+        }
+        let mut options = WriteOptions::new(self.accept, LedgerUpdate::Raise);
+
+        // A higher serial proves nothing if the destination has been applied since, or the source's line passes it by.
+        if let (Some(used), Some(recorded)) = (in_use, recorded)
+            && (used.serial > recorded.serial || newest.ancestry.reaches(used.serial))
+        {
+            options.strictness = Strictness::NeedsProof;
+        }
+        // Until the ledger has a copy of another stack's state, no engine starts on it.
+        let is_import = stored.is_none() && matches!(self.from, Some(StateName::File(_)));
+        if is_import && let Some(other) = repo.duplicate_of(target, &newest) {
+            entry.remark(format!(
+                "not recorded, since it shares objects with {other}"
+            ));
+            options.ledger = LedgerUpdate::Leave;
+        }
+        let is_plaintext =
+            |source: &StateCopy| source.is_leftover() && source.address.is_plaintext();
+        options.creates_plaintext = sources.iter().any(is_plaintext);
+        transaction.announce_move(&newest)?;
+        let planned = transaction.put(&newest, options);
+        planned.map_err(|error| self.explain(target, error, &newest, stored.as_ref()))?;
+        Ok(Some(newest))
+    }
+
+    /// Checks a destination that needs no write against the ledger, and records it if it has moved or sources will go.
+    fn adopt(
+        &self,
+        transaction: &mut Transaction<'_>,
+        stored: Option<&Version>,
+        sources: &[StateCopy],
+    ) -> Result<()> {
+        let Some(stored) = stored else { return Ok(()) };
+        let target = transaction.reader.target;
+        let hint = |verdict| {
+            let flags = format!("--discard-source --accept {verdict}");
+            let adopt = target.id.command("migrate", &flags);
+            format!("restore the right state, or adopt this one with {adopt}")
+        };
+        let checked = transaction.check_ledger(stored, self.accept);
+        let accepted = checked.map_err(|error| Verdict::hint(error, hint))?;
+        let entry = recorded::entry(self.repo, target)?;
+        let has_moved = entry.map_or(!sources.is_empty(), |entry| entry.address != target.address);
+        if accepted.is_some() || has_moved || self.from.is_some() {
+            transaction.change_ledger(LedgerChange::Set(stored.clone()));
+        }
+        Ok(())
+    }
+
+    /// Adds to a refusal what the destination lacks, and the ways out.
+    fn explain(
+        &self,
+        target: &Target,
+        mut error: Error,
+        source: &Version,
+        stored: Option<&Version>,
+    ) -> Error {
+        let Some((verdict, against)) = Verdict::of(&error) else {
+            return error;
+        };
+        let (id, from) = (&target.id, self.args.from.as_deref());
+        let from = from.map_or(String::new(), |from| {
+            format!("--from {} ", shell_words::quote(from))
+        });
+        let again = |flags: &str| id.run("migrate", &format!("{from}{flags}"));
+        let restore = id.command("restore", "--from BACKUP");
+        let mut hint = format!("bring the state back with {restore}");
+        if let (Some(stored), Against::State) = (stored, against) {
+            hint = format!("if the destination is right, {}", again("--discard-source"));
+            let lacking = source.missing_from(stored);
+            if !lacking.is_empty() {
+                error.message += &format!("; {} lacks {}", stored.label, some_of(&lacking, 20));
+            }
+            if verdict != Verdict::Unrelated && from.is_empty() && source.path().is_some() {
+                hint = format!("{} to keep the work of both; {hint}", id.run("merge", ""));
+            }
+        }
+        let accept = again(&format!("--accept {verdict}"));
+        error.or_hint(format!("{hint}; if the source is right, {accept}"))
+    }
+}
