@@ -173,9 +173,8 @@ impl Checkout {
         }
         let file = self.show(file);
         let error = error!("a `!` rule in a .gitignore would let {file} into git in clear");
-        Err(error
-            .refused(Problem::Exposed)
-            .hint("narrow that rule to the .enc files"))
+        let hint = "narrow that rule to the .enc files";
+        Err(error.refused(Problem::Exposed).hint(hint))
     }
 
     /// Fails if a rule keeps a file out of git. `pattern` is what would let it in.
@@ -189,8 +188,7 @@ impl Checkout {
         let hint = format!(
             "add `!{pattern}` to .gitignore after that rule; if it ignores a whole folder, ignore `*.tfstate` instead"
         );
-        Err(error!("git ignores {} by the rule {rule}", self.show(file))
-            .refused(Problem::Ignored)
-            .hint(hint))
+        let error = error!("git ignores {} by the rule {rule}", self.show(file));
+        Err(error.refused(Problem::Ignored).hint(hint))
     }
 }

@@ -38,7 +38,7 @@ pub struct Vault {
     pub lock: Option<Pattern>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
     pub method: Method,
@@ -64,9 +64,8 @@ pub struct Encryption {
 
 impl Default for Encryption {
     fn default() -> Self {
-        Self {
-            key_max_age: Duration::from_hours(30 * 24),
-        }
+        let key_max_age = Duration::from_hours(30 * 24);
+        Self { key_max_age }
     }
 }
 
@@ -86,9 +85,8 @@ impl TryFrom<String> for Pattern {
 
     fn try_from(text: String) -> Result<Self, String> {
         if Self(text.clone()).fill("").contains(['{', '}']) {
-            return Err(format!(
-                "`{text}` may hold only the placeholders {{path}} and {{name}}"
-            ));
+            let message = format!("`{text}` may hold only the placeholders {{path}} and {{name}}");
+            return Err(message);
         }
         Ok(Self(text))
     }
@@ -109,9 +107,8 @@ impl Pattern {
 impl Config {
     pub fn load(root: &Path) -> Result<Self> {
         let text = fs::read_text(&root.join(FILE), fs::CONFIG_LIMIT)?.unwrap_or_default();
-        Ok(yaml::parse::<Option<Self>>(&text)
-            .map_err(|error| error.within(FILE))?
-            .unwrap_or_default())
+        let config: Option<Self> = yaml::parse(&text).map_err(|error| error.within(FILE))?;
+        Ok(config.unwrap_or_default())
     }
 
     /// Where a stack's state lay before the stack became Tier 1.

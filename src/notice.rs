@@ -29,28 +29,17 @@ pub fn observe(observer: impl Observer + 'static) {
     OBSERVER.get_or_init(|| Box::new(observer));
 }
 
-pub fn say(level: Level, message: impl Display) {
-    if let Some(observer) = OBSERVER.get() {
-        observer.say(level, &message);
-    }
+/// The terminal. There is none in unit tests.
+pub fn observer() -> Option<&'static dyn Observer> {
+    OBSERVER.get().map(Box::as_ref)
 }
 
-pub fn progress(done: usize, total: usize) {
-    if let Some(observer) = OBSERVER.get() {
-        observer.progress(done, total);
-    }
+pub fn say(level: Level, message: impl Display) {
+    observer().inspect(|observer| observer.say(level, &message));
 }
 
 pub fn confirm(question: &str) -> Result<bool> {
-    OBSERVER
-        .get()
-        .map_or(Ok(false), |observer| observer.confirm(question))
-}
-
-pub fn mask(secret: &Secret) {
-    if let Some(observer) = OBSERVER.get() {
-        observer.mask(secret);
-    }
+    observer().map_or(Ok(false), |observer| observer.confirm(question))
 }
 
 macro_rules! warning {

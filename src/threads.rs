@@ -3,8 +3,10 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use crate::error::{Context, Kind, Result, error};
@@ -46,7 +48,7 @@ pub fn map<'a, T: Sync, R: Send>(
     std::thread::scope(|scope| {
         for _ in 1..width.min(items.len()) {
             // A thread that cannot start leaves its share to the others.
-            let _ = std::thread::Builder::new()
+            let _ = Builder::new()
                 .stack_size(8 << 20)
                 .spawn_scoped(scope, drain);
         }
@@ -73,13 +75,10 @@ pub fn both<A, B: Send>(
         return Ok((here()?, beside()?));
     }
     std::thread::scope(|scope| {
-        let other = std::thread::Builder::new()
-            .spawn_scoped(scope, beside)
-            .context("cannot start a thread")?;
+        let other = Builder::new().spawn_scoped(scope, beside);
+        let other = other.context("cannot start a thread")?;
         let result = here();
-        let other = other
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let other = other.join().unwrap_or_else(|panic| resume_unwind(panic));
         Ok((result?, other?))
     })
 }

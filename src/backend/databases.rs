@@ -12,7 +12,7 @@ use crate::model::{Address, Row, ServerId};
 use crate::pg::{ConnInfo, Login, Server};
 use crate::stack::{Stack, Target};
 use crate::threads::Memo;
-use crate::vault::Vault;
+use crate::vault::{Vault, credentials};
 
 const CONN_STR: &str = "PG_CONN_STR";
 
@@ -138,7 +138,7 @@ impl Databases {
         let path = self.config.postgres.vault_credentials.clone()?;
         let vault = self.vault.clone();
         Some(Box::new(move |rejected| {
-            let login = vault.credentials(&path, rejected)?;
+            let login = credentials::credentials(&vault, &path, rejected)?;
             Ok((login.username, login.password))
         }))
     }

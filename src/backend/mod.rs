@@ -210,7 +210,6 @@ impl<'a> Stores<'a> {
 }
 
 pub fn changed(address: &Address) -> Error {
-    error!("{address} changed meanwhile, and was left")
-        .kind(Kind::Changed)
-        .hint("run the command again")
+    let error = error!("{address} changed meanwhile, and was left");
+    error.kind(Kind::Changed).hint("run the command again")
 }

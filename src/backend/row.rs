@@ -12,7 +12,7 @@ use crate::checkout::short_hash;
 use crate::error::{Error, Result};
 use crate::model::{Address, Found, Row, Version};
 use crate::notice::warning;
-use crate::pg::{Catalog, Creation, Keep, Server, Swap, Table};
+use crate::pg::{Catalog, Creation, Keep, Server, Swap, Table, history, locks, rows, schema};
 
 pub(super) struct PostgresRow<'a> {
     stores: Stores<'a>,
@@ -68,12 +68,12 @@ impl<'a> PostgresRow<'a> {
         let swapped = self.wait(|| {
             // Asking is cheaper for everyone than locking the table to find out.
             if std::mem::replace(&mut waited, true)
-                && let Some(holder) = server.holders(table, workspace)?.first()
+                && let Some(holder) = locks::holders(&server, table, workspace)?.first()
             {
                 let row = format!("the row `{workspace}` of {table}");
                 return Err(Error::locked(row, holder));
             }
-            server.swap(&swap, &self.catalog)
+            rows::swap(&server, &swap, &self.catalog)
         })?;
         if !swapped {
             return Err(changed(&self.address()));
@@ -91,8 +91,8 @@ impl<'a> PostgresRow<'a> {
         }
         let load = move |label: &str| {
             let text = match id {
-                Some(id) => server.read_displaced(&row.table, id)?,
-                None => server.read(&row.table, &row.workspace)?.unwrap_or_default(),
+                Some(id) => history::read_displaced(&server, &row.table, id)?,
+                None => rows::read(&server, &row.table, &row.workspace)?.unwrap_or_default(),
             };
             encryption.open(text, label)
         };
@@ -111,24 +111,24 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
     fn read(&mut self, to_write: bool) -> Result<Found> {
         let server = self.server()?;
         if to_write {
-            self.catalog = server.catalog(&self.row.table)?;
+            self.catalog = schema::catalog(&server, &self.row.table)?;
             if !self.catalog.table {
                 return Ok(Found::Nothing);
             }
         }
-        let text = self.wait(|| server.read(&self.row.table, &self.row.workspace))?;
+        let text = self.wait(|| rows::read(&server, &self.row.table, &self.row.workspace))?;
         self.stores.interpret(&self.address(), text)
     }
 
     fn holder(&self) -> Result<Option<String>> {
         let (server, row) = (self.server()?, &self.row);
-        let holders = server.holders(&row.table, &row.workspace)?;
+        let holders = locks::holders(&server, &row.table, &row.workspace)?;
         let own = holders.iter().find(|holder| !holder.is_database_wide());
         Ok(own.map(ToString::to_string))
     }
 
     fn workspaces(&self) -> Result<Vec<String>> {
-        self.wait(|| self.server()?.names(&self.row.table))
+        self.wait(|| rows::names(&*self.server()?, &self.row.table))
     }
 
     fn history(&self) -> Result<Vec<HistoryEntry<'a>>> {
@@ -136,7 +136,7 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
         if self.workspaces()?.contains(&self.row.workspace) {
             entries.push(self.history_entry(&server, None, jiff::Timestamp::now().as_second()));
         }
-        let displaced = server.displaced(&self.row.table, &self.row.workspace);
+        let displaced = history::displaced(&server, &self.row.table, &self.row.workspace);
         if let Err(error) = &displaced {
             let id = &self.stores.target.id;
             warning!("{id}: the database's earlier versions are not listed: {error}");
@@ -156,7 +156,7 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
             return Ok(false);
         }
         let table = &self.row.table;
-        let catalog = self.server()?.catalog(table)?;
+        let catalog = schema::catalog(&*self.server()?, table)?;
         self.creation().check(table, &catalog)?;
         Ok(true)
     }
@@ -166,7 +166,7 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
             return Ok(None);
         }
         let (server, table) = (self.server()?, &self.row.table);
-        server.create(table, &self.catalog, &self.creation())?;
+        schema::create(&server, table, &self.catalog, &self.creation())?;
         if write.old.is_nothing() {
             extend_history(&server, table, &self.catalog);
         }
@@ -188,7 +188,7 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
 pub fn extend_history(server: &Server, table: &Table, catalog: &Catalog) {
     if catalog.trigger_elsewhere
         && !catalog.trigger
-        && let Err(error) = server.enable_history(table, catalog)
+        && let Err(error) = history::enable_history(server, table, catalog)
     {
         warning!(
             "{table} has no history trigger: {error}; its owner can run `tgstate history --enable`"

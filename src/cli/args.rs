@@ -5,10 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use crate::commands::options::Stacks;
-use crate::commands::{
-    backup, bootstrap, decrypt, diff, encrypt, history, init, merge, migrate, rekey, restore,
-    retire, run, unlock, verify,
-};
+use crate::commands::*;
 
 pub const GROUPS: [(&str, &[&str]); 6] = [
     ("Daily use", &["run", "status", "list", "diff"]),

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use clap::{Command, CommandFactory};
+use clap::{Arg, Command, CommandFactory};
 
 use super::args::{Cli, GROUPS};
 use crate::error::{Context, Result};
@@ -45,13 +45,9 @@ pub fn man() -> Result<String> {
         man.render_options_section(&mut page)?;
         let names = GROUPS.iter().flat_map(|(_, names)| *names);
         for command in names.filter_map(|name| root.find_subcommand(name)) {
-            let own = command.clone().mut_args(|arg| {
-                if arg.is_global_set() || arg.get_id() == "help" {
-                    arg.hide(true)
-                } else {
-                    arg
-                }
-            });
+            let is_common = |arg: &Arg| arg.is_global_set() || arg.get_id() == "help";
+            let hide = |arg: Arg| arg.clone().hide(is_common(&arg));
+            let own = command.clone().mut_args(hide);
             let (mut section, man) = (Vec::new(), clap_mangen::Man::new(own));
             man.render_description_section(&mut section)?;
             man.render_options_section(&mut section)?;

@@ -49,14 +49,10 @@ fn dispatch(cli: &Cli) -> Result<(Report, View)> {
     }
     let text = |text| (Report::default(), View::Text(text));
     Ok(match &cli.command {
-        Command::Run(args) => {
-            let report = run::run(args)?;
-            let mut view = View::Messages;
-            if report.dry_run {
-                view = View::Outcomes;
-            }
-            (report, view)
-        }
+        Command::Run(args) => match run::run(args)? {
+            report if report.dry_run => (report, View::Outcomes),
+            report => (report, View::Messages),
+        },
         Command::Status(stacks) => (status::run(stacks)?, View::Status),
         Command::List(stacks) => (list::run(stacks)?, View::List),
         Command::Diff(args) => (diff::run(args)?, View::Diff),

@@ -58,12 +58,8 @@ fn style_of(outcome: Outcome) -> Style {
     use Outcome::*;
     match outcome {
         Same | New | Skipped | Kept | Free => Style::new(),
-        Stale
-        | Uncommitted
-        | Unpushed
-        | Reset
-        | Warning
-        | Problem(Unencrypted | Unmigrated | Leftover) => Style::new().yellow(),
+        Stale | Uncommitted | Unpushed | Reset | Warning => Style::new().yellow(),
+        Problem(Unencrypted | Unmigrated | Leftover) => Style::new().yellow(),
         Differs | Failed | Error | Locked | Problem(_) => Style::new().red(),
         _ => Style::new().green(),
     }

@@ -108,9 +108,8 @@ impl Observer for Terminal {
 
     fn confirm(&self, question: &str) -> Result<bool> {
         if !io::stdin().is_terminal() {
-            return Err(
-                error!("{question} There is no terminal to ask on").hint("add --yes to go ahead")
-            );
+            let error = error!("{question} There is no terminal to ask on");
+            return Err(error.hint("add --yes to go ahead"));
         }
         // Holding the input makes it one question at a time.
         let (mut input, mut answer) = (io::stdin().lock(), String::new());
@@ -140,12 +139,10 @@ impl Observer for Terminal {
             && self.start.elapsed() > BAR_DELAY
             && io::stderr().is_terminal()
         {
-            let style = || {
-                ProgressStyle::with_template("{bar:40} {pos}/{len} stacks")
-                    .unwrap_or_else(|_| ProgressStyle::default_bar())
-            };
-            bar.get_or_insert_with(|| ProgressBar::new(total as u64).with_style(style()))
-                .set_position(done as u64);
+            let style = ProgressStyle::with_template("{bar:40} {pos}/{len} stacks");
+            let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+            let bar = bar.get_or_insert_with(|| ProgressBar::new(total as u64).with_style(style));
+            bar.set_position(done as u64);
         }
     }
 }

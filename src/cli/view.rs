@@ -167,9 +167,8 @@ fn diff(entry: &Entry) -> String {
     let Some(changes) = &entry.changes else {
         return String::new();
     };
-    let name = Style::new()
-        .bold()
-        .apply_to(printable(&entry.id().to_string()));
+    let name = printable(&entry.id().to_string());
+    let name = Style::new().bold().apply_to(name);
     let detail = printable(entry.detail.as_deref().unwrap_or("no difference"));
     let mut text = format!("{name}: {detail}\n");
     for change in changes {
@@ -220,11 +219,8 @@ fn history(entry: &Entry, titled: bool) -> String {
     if versions.is_empty() {
         return format!("{name}: no versions\n");
     }
-    if titled {
-        format!("{name}\n{}", table.render())
-    } else {
-        table.render()
-    }
+    let title = titled.then(|| name + "\n");
+    title.unwrap_or_default() + &table.render()
 }
 
 /// Stacks that failed alike share one message.
@@ -251,11 +247,10 @@ fn summary(report: &Report, terminal: &Terminal) {
     let mut parts = Vec::new();
     if report.stacks.len() > 1 {
         let outcome = |entry: &Entry| {
-            if entry.error.is_some() {
-                Outcome::Failed
-            } else {
-                entry.outcome
-            }
+            entry
+                .error
+                .as_ref()
+                .map_or(entry.outcome, |_| Outcome::Failed)
         };
         let counts = grouped(report.stacks.iter().map(|entry| (outcome(entry), ())));
         let counts = counts

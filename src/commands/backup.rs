@@ -178,9 +178,8 @@ impl Backup<'_> {
             options.reencrypt = Reencrypt::Always;
         }
         let hint = |verdict| {
-            let accept = target
-                .id
-                .run("backup", &format!("--to DIR --accept {verdict}"));
+            let flags = format!("--to DIR --accept {verdict}");
+            let accept = target.id.run("backup", &flags);
             format!("the backup is left as it was; if the live state is right, {accept}")
         };
         let planned = transaction.put_at(&address, live, options);

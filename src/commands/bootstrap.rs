@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<Report> {
     let exported = checks::variables(repo, &reached).and_then(|variables| {
         for (name, value) in &variables {
             if on_github && ["VAULT_TOKEN", "PGPASSWORD"].contains(name) {
-                notice::mask(value);
+                notice::observer().inspect(|observer| observer.mask(value));
             }
         }
         export(repo, &file, &variables, github_env.as_ref() == Some(&file))
@@ -103,9 +103,8 @@ fn export(
     let mut text = zeroize::Zeroizing::new(String::from(if for_github { "" } else { HEADER }));
     for (name, value) in variables.iter().map(|(name, value)| (name, value.expose())) {
         if for_github && value.contains(['\n', '\r']) {
-            return Err(error!(
-                "{name} has a line break, which GITHUB_ENV cannot hold safely"
-            ));
+            let error = error!("{name} has a line break, which GITHUB_ENV cannot hold safely");
+            return Err(error);
         }
         *text += &if for_github {
             format!("{name}={value}\n")

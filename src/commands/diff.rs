@@ -31,9 +31,8 @@ pub fn run(args: &Args) -> Result<Report> {
     let repo = open_to_read()?;
     let selection = args.stacks.select(repo)?;
     let parse = |text: &Option<String>| {
-        text.as_ref()
-            .map(|text| Source::parse(repo, text))
-            .transpose()
+        let source = text.as_ref().map(|text| Source::parse(repo, text));
+        source.transpose()
     };
     let sources = [parse(&args.from)?, parse(&args.to)?];
     let mut named = sources.iter().flatten();
@@ -59,9 +58,8 @@ pub fn run(args: &Args) -> Result<Report> {
     if let Some(name) = args.from.as_ref().or(args.to.as_ref())
         && report.all_are(&[Outcome::Skipped])
     {
-        report.errors.push(
-            error!("`{name}` holds no state of this stack").hint("`tgstate history` lists the ids"),
-        );
+        let error = error!("`{name}` holds no state of this stack");
+        report.add(Err(error.hint("`tgstate history` lists the ids")));
     }
     Ok(report)
 }
@@ -131,9 +129,7 @@ fn compare(before: Option<&State>, after: Option<&State>, show_values: bool, ent
         state.map_or("nothing".into(), |state| format!("serial {}", state.serial))
     };
     entry.remark(format!("{} to {}", serial(before), serial(after)));
-    if let Some((a, b)) = before.zip(after)
-        && a.lineage != b.lineage
-    {
+    if let Some((a, b)) = before.zip(after).filter(|(a, b)| a.lineage != b.lineage) {
         entry.remark(format!("lineage {} to {}", a.lineage, b.lineage));
     }
     if before.iter().chain(&after).any(|state| state.opaque) {

@@ -7,10 +7,10 @@ use indexmap::IndexSet;
 use super::options::{Stacks, open_to_read};
 use crate::error::{Problem, Result, error, some_of};
 use crate::model::{Finding, Purpose, Role, health};
-use crate::pg::Server;
+use crate::pg::{Server, schema};
 use crate::repo::{Outcome, Reader, Repo, Report, Selection, checks, gather};
 use crate::stack::{BackendConfig, Stack, Target, Tier};
-use crate::vault::TransitKey;
+use crate::vault::{TransitKey, credentials};
 use crate::{fs, threads};
 
 pub fn run(stacks: &Stacks) -> Result<Report> {
@@ -113,9 +113,8 @@ fn keys(repo: &Repo, local: &[&Examined], has_transit: bool) -> Result<String> {
     let opened = local.iter().filter(|state| state.is_encrypted).count();
     let has_key = repo.encryption.keyring.identities.exist();
     if opened == 0 && !has_key && !has_transit {
-        return Err(
-            error!("no age key was found").hint("set SOPS_AGE_KEY_FILE, or run `tgstate init`")
-        );
+        let hint = "set SOPS_AGE_KEY_FILE, or run `tgstate init`";
+        return Err(error!("no age key was found").hint(hint));
     }
     let mut caveat = "";
     if !has_key {
@@ -133,7 +132,7 @@ fn capabilities(
     if let Some(path) = &repo.config.postgres.vault_credentials
         && checks::uses_vault_login(repo, &selection.stacks)
     {
-        repo.vault.require_credentials(path)?;
+        credentials::require_credentials(&repo.vault, path)?;
         paths += 1;
     }
     for state in local {
@@ -144,7 +143,7 @@ fn capabilities(
         paths += 1;
     }
     for key in transit {
-        repo.vault.require_transit(key, &["encrypt", "decrypt"])?;
+        key.require(&repo.vault, &["encrypt", "decrypt"])?;
     }
     Ok(format!("{paths} paths"))
 }
@@ -166,8 +165,8 @@ fn check_pooler(server: &Server, report: &mut Report) {
 fn privileges(server: &Server, stacks: &[&Stack]) -> Result<String> {
     let (mut statements, mut with_history) = (IndexSet::new(), 0);
     for pg in stacks.iter().filter_map(|stack| stack.pg()) {
-        with_history += usize::from(server.catalog(&pg.table)?.trigger);
-        statements.extend(server.missing_grants(&pg.table, &pg.creation)?);
+        with_history += usize::from(schema::catalog(server, &pg.table)?.trigger);
+        statements.extend(schema::missing_grants(server, &pg.table, &pg.creation)?);
     }
     if !statements.is_empty() {
         let statements = Vec::from_iter(statements).join("\n");
@@ -185,9 +184,8 @@ fn ignore_rules(repo: &Repo, local: &[&Examined]) -> Result<String> {
         return Ok("no git repository".into());
     }
     let plaintexts = local.iter().map(|state| &state.target.plaintext);
-    let unignored: Vec<_> = plaintexts
-        .filter(|path| !repo.checkout.is_ignored(path))
-        .collect();
+    let mut unignored: Vec<_> = plaintexts.collect();
+    unignored.retain(|path| !repo.checkout.is_ignored(path));
     if let Some(path) = unignored.iter().find(|path| fs::present(path)) {
         let error = error!("git sees the plaintext {}", repo.checkout.show(path));
         return Err(error.hint("run `tgstate init`"));

@@ -7,6 +7,7 @@ use super::options::{Stacks, Writing, open_to_read};
 use crate::backend::{HistoryEntry, HistorySource};
 use crate::error::Result;
 use crate::notice::warning;
+use crate::pg::{history, schema};
 use crate::repo::former::Reach;
 use crate::repo::{Entry, Listing, Outcome, Repo, Report, VersionReport, history, work_on};
 use crate::stack::{Pg, Target, Tier};
@@ -117,18 +118,18 @@ pub fn switch(args: &Args) -> Result<Report> {
 
 fn switch_table(repo: &Repo, pg: &Pg, enable: bool) -> Result<Outcome> {
     let (server, table) = (repo.databases.server(&pg.server)?, &pg.table);
-    let catalog = server.catalog(table)?;
+    let catalog = schema::catalog(&server, table)?;
     if catalog.trigger == enable {
         return Ok(Outcome::Same);
     }
     pg.creation.check(table, &catalog)?;
     if !repo.dry_run {
-        server.create(table, &catalog, &pg.creation)?;
+        schema::create(&server, table, &catalog, &pg.creation)?;
         repo.checkout.lock_timeout.wait(|| {
             if enable {
-                server.enable_history(table, &catalog)
+                history::enable_history(&server, table, &catalog)
             } else {
-                server.disable_history(table)
+                history::disable_history(&server, table)
             }
         })?;
     }

@@ -13,7 +13,7 @@ use crate::notice::warning;
 use crate::records::Encryption;
 use crate::repo::{Outcome, Repo, Report, Selection};
 use crate::sops::{self, RULES_FILE, Recipients};
-use crate::stack::{CACHE, Target};
+use crate::stack::{CACHE, Target, select};
 use crate::{config, env, fs};
 
 const SETTINGS: &str = r#"# tgstate's settings. Every key is optional.
@@ -37,7 +37,11 @@ pub fn run(args: &Args) -> Result<Report> {
         lock_timeout: None,
     }
     .open()?;
-    let targets = Selection::new(repo, repo.finder.below(&repo.checkout.root, true)?).defaults();
+    let targets = Selection::new(
+        repo,
+        select::below(&repo.finder, &repo.checkout.root, true)?,
+    )
+    .defaults();
     let mut existing = Vec::new();
     for target in &targets {
         existing.extend(Encryption::listed_recipients(target)?.map(|listed| (target, listed)));
@@ -72,9 +76,8 @@ fn transit_pattern(repo: &Repo, existing: &[(&Target, Recipients)]) -> Option<St
             keys += 1;
         }
     }
-    let (pattern, count) = votes
-        .into_iter()
-        .max_by_key(|(pattern, count)| (*count, pattern.contains('{')))?;
+    let votes = votes.into_iter();
+    let (pattern, count) = votes.max_by_key(|(pattern, count)| (*count, pattern.contains('{')))?;
     if count < keys {
         warning!(
             "{} of the files' Transit keys do not follow {pattern}; `tgstate verify` names those stacks",
@@ -162,9 +165,8 @@ impl Setup<'_> {
         reason = "every version of sops reads classic age keys, and only recent ones the others"
     )]
     fn new_key(&mut self) -> Result<String> {
-        let path = env::var("SOPS_AGE_KEY_FILE")
-            .map(|file| self.repo.checkout.cwd.join(file))
-            .or_else(sops::default_key_file);
+        let named = env::var("SOPS_AGE_KEY_FILE").map(|file| self.repo.checkout.cwd.join(file));
+        let path = named.or_else(sops::default_key_file);
         let path = path.ok_or_else(|| {
             error!("there is no place for an age key").hint("set HOME or SOPS_AGE_KEY_FILE")
         })?;
@@ -226,7 +228,7 @@ impl Setup<'_> {
         let Some(git) = &self.repo.checkout.git else {
             return Ok(());
         };
-        if git.run(&["config", "--get", KEY]).is_ok() {
+        if git.run("config --get", &[KEY.as_ref()]).is_ok() {
             self.report.note("git config", Outcome::Kept, KEY);
             return Ok(());
         }
@@ -236,7 +238,7 @@ impl Setup<'_> {
         };
         if !self.repo.dry_run {
             let command = format!("{} textconv", shell_words::quote(&program));
-            git.run(&["config", "--local", KEY, &command])?;
+            git.run("config --local", &[KEY.as_ref(), command.as_ref()])?;
         }
         let detail = format!("{KEY}, so that `git diff` shows a summary");
         self.report.note("git config", Outcome::Extended, detail);

@@ -8,7 +8,7 @@ use crate::config::parse_duration;
 use crate::env;
 use crate::error::{Result, error};
 use crate::repo::{Listing, Options, Repo, Report, Selection, StateName};
-use crate::stack::Target;
+use crate::stack::{Target, select};
 use crate::state::Verdict;
 
 /// Opens the repository for a command that changes nothing.
@@ -33,7 +33,7 @@ pub struct Stacks {
 
 impl Stacks {
     pub fn select<'a>(&self, repo: &'a Repo) -> Result<Selection<'a>> {
-        let stacks = repo.finder.select(&repo.checkout.cwd, &self.patterns)?;
+        let stacks = select::select(&repo.finder, &repo.checkout.cwd, &self.patterns)?;
         let mut selection = Selection::new(repo, stacks);
         selection.named = !self.patterns.is_empty();
         selection.workspace.clone_from(&self.workspace);
@@ -43,9 +43,8 @@ impl Stacks {
     /// An option that can drop a state works only on stacks that the user has named.
     pub fn require_named(&self, option: &str) -> Result<()> {
         if self.patterns.is_empty() {
-            return Err(error!(
-                "{option} needs the stacks named on the command line"
-            ));
+            let error = error!("{option} needs the stacks named on the command line");
+            return Err(error);
         }
         Ok(())
     }
@@ -109,9 +108,8 @@ impl Commit {
     /// Commits what a command has done, if the user or the settings ask for it.
     pub fn finish(&self, repo: &Repo, mut report: Report, summary: &str) -> Report {
         if self.is_wanted(repo) && !repo.dry_run {
-            report
-                .errors
-                .extend(crate::repo::commit(repo, &report, summary).err());
+            let committed = crate::repo::commit(repo, &report, summary);
+            report.errors.extend(committed.err());
         }
         report
     }

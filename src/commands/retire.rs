@@ -9,7 +9,7 @@ use crate::repo::former::{self, Reach};
 use crate::repo::recorded::{self, LedgerChange};
 use crate::repo::{Entry, Listing, Outcome, Removal, Repo, Report, Selection};
 use crate::repo::{StateName, Transaction, work_on};
-use crate::stack::{BackendConfig, Target};
+use crate::stack::{BackendConfig, Target, select};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -34,7 +34,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
-    let mut stacks = repo.finder.below(&repo.checkout.root, true)?;
+    let mut stacks = select::below(&repo.finder, &repo.checkout.root, true)?;
     for stack in &stacks {
         if let (BackendConfig::Unknown(_), path) = (&stack.backend, &stack.path) {
             let error =
@@ -104,9 +104,8 @@ impl Retirement<'_> {
             if copy.found.is_err() && self.args.yes {
                 continue;
             }
-            let found = copy
-                .found
-                .map_err(|error| error.hint("--yes goes on without it"))?;
+            let hint = "--yes goes on without it";
+            let found = copy.found.map_err(|error| error.hint(hint))?;
             if found.real().is_some() {
                 let error = error!("the state is not missing, but in {}", copy.address);
                 let hint = target.id.run("migrate", "");

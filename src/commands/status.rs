@@ -57,12 +57,10 @@ fn holder(repo: &Repo, target: &Target) -> Option<String> {
         Some(lock.holder?.to_string())
     };
     let addresses = target.own_addresses();
-    let engine = addresses
-        .iter()
-        .find_map(|address| repo.backend(target, address).holder().ok()?);
-    engine
-        .or_else(|| repo.checkout.lock_holder(&repo.stack_dir(target)))
-        .or_else(in_journal)
+    let held = |address| repo.backend(target, address).holder().ok()?;
+    let engine = addresses.iter().find_map(held);
+    let in_clone = || repo.checkout.lock_holder(&repo.stack_dir(target));
+    engine.or_else(in_clone).or_else(in_journal)
 }
 
 /// The files that other clones cannot have yet.
@@ -87,8 +85,7 @@ impl Pending {
         if self.uncommitted.contains(file) {
             return Some((Outcome::Uncommitted, "commit and push it"));
         }
-        self.unpushed
-            .contains(file)
-            .then_some((Outcome::Unpushed, "run `git push`"))
+        let is_unpushed = self.unpushed.contains(file);
+        is_unpushed.then_some((Outcome::Unpushed, "run `git push`"))
     }
 }

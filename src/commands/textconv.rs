@@ -15,9 +15,8 @@ pub fn run(file: &Path) -> Result<String> {
         Ok(version) => version,
         // A failure would end the whole `git log`. The file's name is a temporary one, and would show as a change.
         Err(error) => {
-            let message = error
-                .message
-                .replace(&repo.checkout.show(&file), "the file");
+            let name = repo.checkout.show(&file);
+            let message = error.message.replace(&name, "the file");
             return Ok(format!("unreadable state: {message}\n"));
         }
     };
@@ -28,13 +27,11 @@ pub fn run(file: &Path) -> Result<String> {
     }
     // Both texts have one shape, and an item's ciphertext changes when the item does.
     let (plain, encrypted) = (version.parts(), version.ciphertext().map(Parts::of));
-    let mut ciphertexts = encrypted
-        .iter()
-        .flat_map(|parts| parts.instances().chain(&parts.outputs));
+    let sides = encrypted.iter();
+    let mut ciphertexts = sides.flat_map(|parts| parts.instances().chain(&parts.outputs));
     for item in plain.instances().chain(&plain.outputs) {
-        let compact = ciphertexts
-            .next()
-            .and_then(|item| json::reformat(item.text, &Layout::indented("")).ok());
+        let text_now = ciphertexts.next().map(|item| item.text);
+        let compact = text_now.and_then(|text| json::reformat(text, &Layout::indented("")).ok());
         let tag = compact.map(|text| short_hash(&text, 4)).unwrap_or_default();
         text += &format!("{} {tag}\n", item.address);
     }

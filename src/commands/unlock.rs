@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::options::{Stacks, Writing};
 use crate::error::{Error, Problem, Result, error};
 use crate::model::Row;
+use crate::pg::locks;
 use crate::repo::{Entry, Listing, Outcome, Repo, Report};
 use crate::stack::Target;
 use crate::threads::LockTimeout;
@@ -61,12 +62,12 @@ fn ask(args: &Args, entry: &mut Entry, what: String, warning: &str) -> Result<bo
 
 fn unlock_row(repo: &Repo, args: &Args, row: &Row, entry: &mut Entry) -> Result<()> {
     let server = repo.databases.server(&row.server)?;
-    let holders = || server.holders(&row.table, &row.workspace);
+    let holders = || locks::holders(&server, &row.table, &row.workspace);
     let warning = "Ending that session does not stop its program, which may still write without the lock: stop it first.";
     let mut ended = false;
     for holder in holders()? {
         if ask(args, entry, format!("held by {holder}"), warning)? {
-            server.terminate(&holder)?;
+            locks::terminate(&server, &holder)?;
             ended = true;
         }
     }

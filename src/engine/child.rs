@@ -57,9 +57,8 @@ impl Signals {
             signal_hook::flag::register_usize(signal, SIGNAL.clone(), signal as usize)
                 .context("cannot catch signals")?;
         }
-        signal_hook::iterator::Signals::new(STOPPING.into_iter().chain([SIGCHLD]))
-            .map(Self)
-            .context("cannot catch signals")
+        let signals = signal_hook::iterator::Signals::new(STOPPING.into_iter().chain([SIGCHLD]));
+        signals.map(Self).context("cannot catch signals")
     }
 
     /// Runs the command to its end, and returns its exit code as a shell would.

@@ -35,9 +35,8 @@ impl BackendRecord {
     fn agrees_with(&self, stack: &Stack, conn_str: Option<&str>) -> bool {
         let kind = self.backend["type"].as_str().unwrap_or("local");
         let is = |key: &str, value: &str| {
-            self.backend["config"][key]
-                .as_str()
-                .is_none_or(|recorded| recorded == value)
+            let recorded = self.backend["config"][key].as_str();
+            recorded.is_none_or(|recorded| recorded == value)
         };
         match &stack.backend {
             BackendConfig::Local(files) => kind == "local" && self.path() == files.path,

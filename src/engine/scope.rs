@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::stack::{BackendConfig, Finder, Stack};
+use crate::stack::{BackendConfig, Finder, Stack, locate, select};
 use crate::{env, fs};
 
 pub struct Scope {
@@ -29,20 +29,20 @@ impl Scope {
         let start = flagged.map_or_else(|| cwd.to_owned(), |dir| fs::resolve(&cwd.join(dir)));
         let mut stacks = Vec::new();
         if !patterns.is_empty() {
-            stacks = finder.select(cwd, patterns)?;
+            stacks = select::select(finder, cwd, patterns)?;
         }
         let mut dir = cwd.to_owned();
         match (&stacks[..], line.is_engine()) {
             // An engine would find nothing to run outside a stack, so it starts in the one that was named.
             ([only], true) if flagged.is_none() && !all => dir.clone_from(&only.dir),
             // The engine goes where its own arguments say, whatever was named.
-            (_, true) | ([], _) if all => stacks.extend(finder.below(&start, true)?),
-            ([], _) => stacks = finder.select(&start, &[])?,
-            (_, true) => stacks.extend(finder.holding(&start)?),
+            (_, true) | ([], _) if all => stacks.extend(select::below(finder, &start, true)?),
+            ([], _) => stacks = select::select(finder, &start, &[])?,
+            (_, true) => stacks.extend(select::holding(finder, &start)?),
             _ => {}
         }
         if line.reaches_anywhere() {
-            stacks.extend(finder.below(&finder.root, true)?);
+            stacks.extend(select::below(finder, &finder.root, true)?);
         }
         Self::with_dependencies(finder, stacks, line.applies_dependencies(), dir)
     }
@@ -60,7 +60,7 @@ impl Scope {
             if matches!(stack.backend, BackendConfig::Unknown(_)) {
                 continue;
             }
-            let read = finder.dependencies(&stack, applies_them);
+            let read = locate::dependencies(finder, &stack, applies_them);
             for other in read.map_err(|error| error.within(&stack.path))? {
                 if stacks.insert(other.path.clone(), other.clone()).is_some() {
                     continue;
@@ -88,9 +88,8 @@ impl<'a> CommandLine<'a> {
     fn new(command: &'a [OsString]) -> Self {
         let words = command.iter().map(|word| word.to_str().unwrap_or_default());
         let words: Vec<_> = words.collect();
-        let program = words
-            .first()
-            .map_or("", |first| fs::name(Path::new(*first)));
+        let first = words.first().copied().unwrap_or_default();
+        let program = fs::name(Path::new(first));
         Self { program, words }
     }
 
@@ -107,11 +106,10 @@ impl<'a> CommandLine<'a> {
 
     fn runs_all(&self) -> bool {
         let flags = ["--all", "-all", "--all=true", "run-all"];
+        let by_variable = self.terragrunt_variable(&["TG_ALL"]);
         self.words.iter().any(|word| flags.contains(word))
             || self.is_engine() && self.words.contains(&"-a")
-            || self
-                .terragrunt_variable(&["TG_ALL"])
-                .is_some_and(env::is_true)
+            || by_variable.is_some_and(env::is_true)
     }
 
     /// Whether it reaches stacks that no folder or dependency leads to.

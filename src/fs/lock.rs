@@ -148,9 +148,8 @@ impl LockedState {
             return Ok(None);
         };
         file.rewind().context(self.path.display())?;
-        super::read_file(file, STATE_LIMIT)
-            .map(Some)
-            .map_err(|error| error.within(self.path.display()))
+        let text = super::read_file(file, STATE_LIMIT).map(Some);
+        text.map_err(|error| error.within(self.path.display()))
     }
 
     /// Publishes new content, which is locked from its first instant.

@@ -27,9 +27,8 @@ pub fn check_size(size: u64, limit: u64) -> Result<()> {
         gibibytes => format!("{gibibytes} GiB"),
     };
     if size > limit {
-        Err(error!(
-            "too large: {size} bytes is over the limit of {shown}"
-        ))
+        let error = error!("too large: {size} bytes is over the limit of {shown}");
+        Err(error)
     } else {
         Ok(())
     }
@@ -46,9 +45,8 @@ pub fn open(path: &Path) -> Result<Option<File>> {
 }
 
 pub fn read_text(path: &Path, limit: u64) -> Result<Option<String>> {
-    open(path)?
-        .map(|file| read_file(&file, limit).map_err(|error| error.within(path.display())))
-        .transpose()
+    let read = open(path)?.map(|file| read_file(&file, limit)).transpose();
+    read.map_err(|error| error.within(path.display()))
 }
 
 /// Reads a small file that a setting names, and that must therefore exist.
@@ -60,14 +58,12 @@ fn read_file(mut file: &File, limit: u64) -> Result<String> {
     let size = file.metadata().context("cannot read")?.len();
     check_size(size, limit)?;
     let mut bytes = Vec::new();
-    bytes
-        .try_reserve_exact(size as usize + 1)
-        .context("cannot read")?;
+    let reserved = bytes.try_reserve_exact(size as usize + 1);
+    reserved.context("cannot read")?;
     // A regular file is read whole, in one call. Only a pipe or a device can be longer than it said.
-    let read = if size > 0 {
-        file.read_to_end(&mut bytes)
-    } else {
-        file.take(limit + 1).read_to_end(&mut bytes)
+    let read = match size {
+        0 => file.take(limit + 1).read_to_end(&mut bytes),
+        _ => file.read_to_end(&mut bytes),
     };
     read.context("cannot read")?;
     check_size(bytes.len() as u64, limit)?;
@@ -87,18 +83,16 @@ pub fn decode(bytes: Vec<u8>) -> Result<String> {
             match encoding_rs::UTF_8.decode(&bytes) {
                 (text, _, false) => Cow::into_owned(text),
                 _ => {
-                    return Err(
-                        error!("not text in UTF-8, or in UTF-16 with a byte order mark").corrupt(),
-                    );
+                    let error = error!("not text in UTF-8, or in UTF-16 with a byte order mark");
+                    return Err(error.corrupt());
                 }
             }
         }
     };
-    Ok(if memchr::memchr(b'\r', text.as_bytes()).is_some() {
-        text.replace("\r\n", "\n")
-    } else {
-        text
-    })
+    match memchr::memchr(b'\r', text.as_bytes()) {
+        Some(_) => Ok(text.replace("\r\n", "\n")),
+        None => Ok(text),
+    }
 }
 
 /// The entries of a folder, sorted. A folder that is not there has none.
@@ -127,9 +121,8 @@ pub fn present(path: &Path) -> bool {
 }
 
 pub fn name(path: &Path) -> &str {
-    path.file_name()
-        .and_then(|name| name.to_str())
-        .unwrap_or_default()
+    let name = path.file_name().unwrap_or_default();
+    name.to_str().unwrap_or_default()
 }
 
 pub fn parent(path: &Path) -> &Path {

@@ -48,12 +48,10 @@ impl Staged {
     }
 
     pub fn fill(self, parts: &[&[u8]]) -> Result<Self> {
-        let written = parts
-            .iter()
-            .try_for_each(|part| (&self.file).write_all(part));
-        let stored = written
-            .and_then(|()| self.file.sync_all())
-            .and_then(|()| self.read_back(parts));
+        let write = |part: &&[u8]| (&self.file).write_all(part);
+        let written = parts.iter().try_for_each(write);
+        let synced = written.and_then(|()| self.file.sync_all());
+        let stored = synced.and_then(|()| self.read_back(parts));
         stored.context(format_args!("cannot write {}", self.path.display()))?;
         crash_point();
         Ok(self)
@@ -81,9 +79,8 @@ impl Staged {
             let stored = &mut buffer[..chunk.len()];
             self.file.read_exact_at(stored, offset)?;
             if stored != chunk {
-                return Err(io::Error::other(
-                    "the disk returned other bytes than were written",
-                ));
+                let cause = "the disk returned other bytes than were written";
+                return Err(io::Error::other(cause));
             }
             offset += chunk.len() as u64;
         }
@@ -138,11 +135,8 @@ impl Staged {
         use nix::fcntl::{AT_FDCWD, AtFlags};
         use std::os::fd::AsRawFd;
         let unnamed = || PathBuf::from(format!("/proc/self/fd/{}", self.file.as_raw_fd()));
-        let from = if self.named {
-            temporary(&self.path)
-        } else {
-            unnamed()
-        };
+        let from = self.named.then(|| temporary(&self.path));
+        let from = from.unwrap_or_else(unnamed);
         let follow = AtFlags::AT_SYMLINK_FOLLOW;
         Ok(nix::unistd::linkat(AT_FDCWD, &from, AT_FDCWD, to, follow)?)
     }

@@ -63,17 +63,15 @@ impl Ignore {
 
     /// The rule that keeps a file out of git, if one does.
     pub fn rule(&self, file: &Path) -> Option<String> {
-        let mut entries = file
-            .ancestors()
-            .take_while(|path| path.starts_with(&self.top) && *path != self.top);
+        let is_inside = |path: &&Path| path.starts_with(&self.top) && *path != self.top;
+        let mut entries = file.ancestors().take_while(is_inside);
         entries.find_map(|path| self.own_rule(path, path != file))
     }
 
     /// Whether a `!` rule of a .gitignore, which nothing in the clone's own exclude file outranks, lets a file in.
     pub fn lets_in(&self, file: &Path) -> bool {
-        let mut matches = self
-            .folders_above(file)
-            .map(|rules| rules.matched(file, false).map(drop));
+        let folders = self.folders_above(file);
+        let mut matches = folders.map(|rules| rules.matched(file, false).map(drop));
         matches.any(|matched| matched.is_whitelist()) && self.rule(file).is_none()
     }
 
@@ -94,9 +92,8 @@ impl Ignore {
             return Ok(());
         };
         let present = fs::read_text(file, fs::CONFIG_LIMIT)?.unwrap_or_default();
-        let missing = patterns
-            .iter()
-            .filter(|pattern| !present.lines().any(|line| line == *pattern));
+        let is_missing = |pattern: &&String| !present.lines().any(|line| line == *pattern);
+        let missing = patterns.iter().filter(is_missing);
         let lines: String = missing.map(|pattern| format!("{pattern}\n")).collect();
         if !lines.is_empty() {
             fs::append(file, &lines)?;

@@ -2,19 +2,18 @@
 //!
 //! Paths and revisions are passed so that git can never take one for an option or a pattern.
 
+mod blobs;
 mod ignore;
-mod objects;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
+use blobs::Blobs;
 pub use ignore::Ignore;
-use objects::Blobs;
-pub use objects::Revision;
 
 use crate::error::{Context, Error, Result, error};
 use crate::fs;
@@ -30,8 +29,19 @@ pub struct Git {
     left_out: OnceLock<Result<HashSet<PathBuf>>>,
 }
 
+/// A version of a file.
+pub struct Revision {
+    pub commit: String,
+    pub time: i64,
+    pub author: String,
+    pub blob: String,
+}
+
 /// A file that a merge left unresolved: the blobs of the base, ours and theirs.
 pub type Stages = [Option<String>; 3];
+
+/// One of git's own names for a commit, such as `HEAD`.
+type Head = &'static str;
 
 impl Git {
     pub fn discover(from: &Path) -> Result<Option<Self>> {
@@ -63,13 +73,11 @@ impl Git {
         command
     }
 
-    fn run_with<S: AsRef<OsStr>>(
-        &self,
-        args: impl IntoIterator<Item = S>,
-        input: &[u8],
-    ) -> Result<String> {
+    /// `words` are ours, and are split at spaces. Anything of the user's goes in `more`.
+    fn run_with(&self, words: &str, more: &[&OsStr], input: &[u8]) -> Result<String> {
         let mut command = self.command();
-        command.args(args).stderr(Stdio::piped());
+        command.args(words.split(' ')).args(more);
+        command.stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot run git")?;
         let stdin = child.stdin.take();
         let output = std::thread::scope(|scope| {
@@ -84,17 +92,15 @@ impl Git {
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
-    pub fn run(&self, args: &[&str]) -> Result<String> {
-        self.run_with(args, &[])
+    pub fn run(&self, words: &str, more: &[&OsStr]) -> Result<String> {
+        self.run_with(words, more, &[])
     }
 
     /// The files that a command lists, NUL-terminated, each after `skip` bytes of status.
-    fn files(&self, args: &[&str], skip: usize) -> Result<HashSet<PathBuf>> {
-        Ok(self
-            .run(args)?
-            .split_terminator('\0')
-            .filter_map(|line| Some(self.top.join(line.get(skip..)?)))
-            .collect())
+    fn files(&self, words: &str, skip: usize) -> Result<HashSet<PathBuf>> {
+        let listing = self.run(words, &[])?;
+        let file = |line: &str| Some(self.top.join(line.get(skip..)?));
+        Ok(listing.split_terminator('\0').filter_map(file).collect())
     }
 
     fn pathspec(&self, path: &Path) -> OsString {
@@ -103,35 +109,22 @@ impl Git {
         spec
     }
 
-    fn run_on(&self, args: &[&str], paths: &[PathBuf]) -> Result<String> {
-        let specs: Vec<u8> = paths
-            .iter()
-            .flat_map(|path| [self.pathspec(path).into_encoded_bytes(), vec![0]].concat())
-            .collect();
-        self.run_with(
-            [args, &["--pathspec-from-file=-", "--pathspec-file-nul"]].concat(),
-            &specs,
-        )
+    fn run_on(&self, words: &str, more: &[&OsStr], paths: &[PathBuf]) -> Result<()> {
+        let specs = paths.iter().map(|path| self.pathspec(path));
+        let specs = Vec::from_iter(specs.map(OsString::into_encoded_bytes)).join(&0);
+        let words = words.replacen(' ', " --pathspec-from-file=- --pathspec-file-nul ", 1);
+        self.run_with(&words, more, &specs).map(drop)
     }
 
     /// The commit that a name stands for.
     pub fn resolve(&self, revision: &str) -> Option<String> {
-        let name = format!("{revision}^{{commit}}");
-        self.run(&[
-            "rev-parse",
-            "--verify",
-            "--quiet",
-            "--end-of-options",
-            &name,
-        ])
-        .ok()
-        .map(|hash| hash.trim().into())
+        let name = OsString::from(format!("{revision}^{{commit}}"));
+        let hash = self.run("rev-parse --verify --quiet --end-of-options", &[&name]);
+        Some(hash.ok()?.trim().into())
     }
 
     pub fn is_tracked(&self, path: &Path) -> Result<bool> {
-        let tracked = self
-            .tracked
-            .get_or_init(|| self.files(&["ls-files", "-z"], 0));
+        let tracked = self.tracked.get_or_init(|| self.files("ls-files -z", 0));
         Ok(tracked.as_ref().map_err(Clone::clone)?.contains(path))
     }
 
@@ -141,61 +134,33 @@ impl Git {
             if !self.dir.join("info/sparse-checkout").exists() {
                 return Ok(HashSet::new());
             }
-            let listing = self.run(&["ls-files", "-t", "-z"])?;
-            let files = listing
-                .split('\0')
-                .filter_map(|line| line.strip_prefix("S "));
-            let files = files.map(|file| self.top.join(file));
-            Ok(files
-                .flat_map(|file| [fs::parent(&file).to_owned(), file])
-                .collect())
+            let listing = self.run("ls-files -t -z", &[])?;
+            let file = |line: &str| Some(self.top.join(line.strip_prefix("S ")?));
+            let files = listing.split('\0').filter_map(file);
+            let with_folders = files.flat_map(|file| [fs::parent(&file).to_owned(), file]);
+            Ok(with_folders.collect())
         });
         Ok(left_out.as_ref().map_err(Clone::clone)?.contains(path))
     }
 
     /// Files that differ from `HEAD`, new ones included.
     pub fn uncommitted(&self) -> Result<HashSet<PathBuf>> {
-        self.files(
-            &[
-                "status",
-                "--porcelain",
-                "-z",
-                "--no-renames",
-                "--untracked-files=all",
-            ],
-            3,
-        )
+        self.files("status --porcelain -z --no-renames -uall", 3)
     }
 
     /// Files changed by commits that no remote is known to have. Without a remote there is nowhere to push.
     pub fn unpushed(&self) -> Result<HashSet<PathBuf>> {
-        if self.run(&["remote"])?.is_empty() || self.resolve("HEAD").is_none() {
+        if self.run("remote", &[])?.is_empty() || self.resolve("HEAD").is_none() {
             return Ok(HashSet::new());
         }
-        self.files(
-            &[
-                "log",
-                "-z",
-                "--format=",
-                "--name-only",
-                "--no-renames",
-                "-c",
-                "HEAD",
-                "--not",
-                "--remotes",
-                "--",
-            ],
-            0,
-        )
+        let log = "log -z --format= --name-only --no-renames -c HEAD --not --remotes --";
+        self.files(log, 0)
     }
 
     pub fn unmerged(&self) -> Result<HashMap<PathBuf, Stages>> {
         let mut files: HashMap<_, Stages> = HashMap::new();
-        for (fields, path) in self
-            .run(&["ls-files", "--unmerged", "-z"])?
-            .split_terminator('\0')
-            .filter_map(|line| line.split_once('\t'))
-        {
+        let listing = self.run("ls-files --unmerged -z", &[])?;
+        for (fields, path) in listing.split('\0').filter_map(|line| line.split_once('\t')) {
             if let [_mode, blob, stage] = fields.split(' ').collect::<Vec<_>>()[..]
                 && let Ok(stage @ 1..=3) = stage.parse::<usize>()
             {
@@ -206,17 +171,16 @@ impl Git {
     }
 
     /// The commit being merged, rebased or picked, while one is.
-    pub fn incoming(&self) -> Option<&'static str> {
+    pub fn incoming(&self) -> Option<Head> {
         let rebasing =
             self.dir.join("rebase-merge").exists() || self.dir.join("rebase-apply").exists();
-        let mut heads = ["MERGE_HEAD", "CHERRY_PICK_HEAD"]
-            .into_iter()
-            .chain(rebasing.then_some("REBASE_HEAD"));
+        let heads = ["MERGE_HEAD", "CHERRY_PICK_HEAD"].into_iter();
+        let mut heads = heads.chain(rebasing.then_some("REBASE_HEAD"));
         heads.find(|head| self.dir.join(head).exists())
     }
 
     pub fn stage(&self, paths: &[PathBuf]) -> Result<()> {
-        self.run_on(&["add", "--all"], paths).map(drop)
+        self.run_on("add --all", &[], paths)
     }
 
     /// Fails as locked while another git command is changing the index.
@@ -235,10 +199,97 @@ impl Git {
         if !present.is_empty() {
             self.stage(&present)?;
         }
-        self.run_on(
-            &["commit", "--quiet", "--only", "--message", subject],
-            paths,
-        )
-        .map(drop)
+        self.run_on("commit --quiet --only -m", &[subject.as_ref()], paths)
     }
+
+    /// The blob of each file in a commit.
+    pub fn tree(&self, commit: &str) -> Result<BTreeMap<PathBuf, String>> {
+        let words = "ls-tree -r -z --full-tree --end-of-options";
+        let listing = self.run(words, &[commit.as_ref()])?;
+        let entry = |line: &str| {
+            let (fields, path) = line.split_once('\t')?;
+            Some((self.top.join(path), fields.split_once(" blob ")?.1.into()))
+        };
+        Ok(listing.split_terminator('\0').filter_map(entry).collect())
+    }
+
+    /// The files that the next commit would add or change, with their blobs. An unresolved file has none.
+    pub fn staged(&self) -> Result<Vec<(PathBuf, Option<String>)>> {
+        let words = "diff --cached --raw -z --no-abbrev --no-renames --diff-filter=d --";
+        let raw = self.run(words, &[])?;
+        let fields: Vec<_> = raw.split_terminator('\0').collect();
+        let is_file = |pair: &&[&str]| pair[0].split(' ').nth(1) != Some("160000");
+        let file = |pair: &[&str]| (self.top.join(pair[1]), new_blob(pair[0]));
+        Ok(fields.chunks_exact(2).filter(is_file).map(file).collect())
+    }
+
+    /// A file's versions from `start` back, newest first.
+    ///
+    /// With `everything`, through renames and on both sides of each merge. Without, a merge that took one side whole
+    /// hides the other, so that all that is listed is an ancestor.
+    pub fn log(&self, start: Head, path: &Path, everything: bool) -> Result<Vec<Revision>> {
+        let reach = ["--no-follow -c", "--follow --full-history -m"][usize::from(everything)];
+        let shape = "--format=%x01%H%x20%ct%x20%an%x02 --raw --no-abbrev --no-show-signature";
+        let words = format!("log {reach} {shape} --root {start} --");
+        let (log, mut revisions) = (self.run(&words, &[&self.pathspec(path)])?, Vec::new());
+        for (head, raw) in log.split('\u{1}').filter_map(|it| it.split_once('\u{2}')) {
+            let change = raw.trim().split('\t').next().unwrap_or_default();
+            let head: Vec<_> = head.splitn(3, ' ').collect();
+            if let ([commit, time, author], Some(blob)) = (&head[..], new_blob(change)) {
+                revisions.push(Revision {
+                    commit: commit.to_string(),
+                    time: time.parse().unwrap_or_default(),
+                    author: author.to_string(),
+                    blob,
+                });
+            }
+            // A copy's past belongs to another file.
+            let status = change.rsplit(' ').next().unwrap_or_default();
+            if status.starts_with('C') {
+                break;
+            }
+        }
+        Ok(revisions)
+    }
+
+    /// The commits from `start` back that changed a file by themselves, and not by merging, newest first.
+    pub fn commits_to(&self, start: Head, path: &Path) -> Result<Vec<String>> {
+        let words = format!("rev-list --no-merges --full-history {start} --");
+        let listing = self.run(&words, &[&self.pathspec(path)])?;
+        Ok(listing.lines().map(String::from).collect())
+    }
+
+    /// The text of a blob.
+    pub fn blob(&self, id: &str) -> Result<String> {
+        fs::decode(self.blob_bytes(id)?)
+    }
+
+    pub fn blob_bytes(&self, id: &str) -> Result<Vec<u8>> {
+        let missing = || {
+            error!("git does not have the object {id}")
+                .hint("in a shallow or partial clone, fetch the full history")
+        };
+        self.object(id)?.ok_or_else(missing)
+    }
+
+    /// The text of a file in a commit.
+    pub fn file_in(&self, commit: &str, path: &Path) -> Result<Option<String>> {
+        let name = format!("{commit}:{}", fs::relative(&self.top, path));
+        // Objects are asked for by the line.
+        if name.contains('\n') {
+            return Ok(None);
+        }
+        self.object(&name)?.map(fs::decode).transpose()
+    }
+
+    fn object(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let blobs = self.blobs.get_or_init(|| Blobs::start(self.command()));
+        blobs.as_ref().map_err(Clone::clone)?.read(name)
+    }
+}
+
+/// The resulting blob in a line of `--raw` output: the last field before the status.
+fn new_blob(change: &str) -> Option<String> {
+    let blob = change.rsplit(' ').nth(1)?;
+    blob.contains(|digit| digit != '0').then(|| blob.into())
 }

@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hcl_edit::expr::{
-    BinaryOp, BinaryOperator, Expression, ForExpr, ObjectKey, TraversalOperator, UnaryOperator,
-};
+use hcl_edit::expr::{BinaryOp, BinaryOperator, Expression, ForExpr, Object, ObjectKey};
+use hcl_edit::expr::{Traversal, TraversalOperator, UnaryOperator};
 use hcl_edit::structure::Body;
 
 use super::Severity::{Fatal, Invalid, Unsupported};
-use super::{File, Loader, Map, Outcome, Problem, Value};
+use super::{File, Loader, Map, Outcome, Problem, Value, functions, template, terragrunt};
 
 /// What one stack may spend, counted in bytes made and 32 for each step.
 const FUEL: usize = 64 << 20;
@@ -55,6 +54,11 @@ impl Scope {
     pub fn at(&self) -> At<'_> {
         let (scope, bound) = (self, None);
         At { scope, bound }
+    }
+
+    pub fn source(&self, item: &impl hcl_edit::Span) -> &str {
+        let text = item.span().and_then(|span| self.file.text.get(span));
+        text.unwrap_or_default()
     }
 }
 
@@ -104,10 +108,9 @@ impl<'a> Evaluator<'a> {
 
     pub fn spend(&self, bytes: usize) -> Outcome<()> {
         self.fuel.set(self.fuel.get().saturating_sub(bytes));
-        if self.fuel.get() == 0 {
-            Err(Fatal.because("the evaluation runs past the limit of 64 MiB"))
-        } else {
-            Ok(())
+        match self.fuel.get() {
+            0 => Err(Fatal.because("the evaluation runs past the limit of 64 MiB")),
+            _ => Ok(()),
         }
     }
 
@@ -164,24 +167,16 @@ impl<'a> Evaluator<'a> {
                 let items = items.iter().map(|item| self.element(at, item));
                 Value::List(items.collect::<Outcome<_>>()?)
             }
-            Expression::Object(object) => {
-                let mut entries = Map::new();
-                for (key, value) in object.iter() {
-                    let key = match key {
-                        ObjectKey::Ident(name) => name.to_string(),
-                        ObjectKey::Expression(key) => self.eval(at, key)?.string()?,
-                    };
-                    entries.insert(key, self.element(at, value.expr())?);
-                }
-                Value::Map(entries)
+            Expression::Object(object) => self.object(at, object)?,
+            Expression::StringTemplate(template) => template::template(self, at, template, false)?,
+            Expression::HeredocTemplate(heredoc) => {
+                template::template(self, at, &heredoc.template, true)?
             }
-            Expression::StringTemplate(template) => self.template(at, template, false)?,
-            Expression::HeredocTemplate(heredoc) => self.template(at, &heredoc.template, true)?,
             Expression::Parenthesis(inner) => self.eval(at, inner.inner())?,
             Expression::Variable(name) => match (at.lookup(name), name.as_str()) {
                 (Some(value), _) => self.copy(value)?,
                 (None, "local") => Value::Locals(at.scope.id),
-                (None, "include") => self.include_variable(at.scope)?,
+                (None, "include") => terragrunt::include_variable(self, at.scope)?,
                 (None, name) => {
                     return Err(Unsupported.because(format!("tgstate does not evaluate `{name}`")));
                 }
@@ -191,22 +186,8 @@ impl<'a> Evaluator<'a> {
                 let (yes, no) = (&choice.true_expr, &choice.false_expr);
                 self.eval(at, if holds { yes } else { no })?
             }
-            Expression::FuncCall(call) => self.call(at, call)?,
-            Expression::Traversal(traversal) => {
-                let mut value = self.eval(at, &traversal.expr)?;
-                for operator in &traversal.operators {
-                    let key = match operator.value() {
-                        TraversalOperator::GetAttr(name) => name.as_str().into(),
-                        TraversalOperator::Index(index) => self.eval(at, index)?,
-                        TraversalOperator::LegacyIndex(index) => {
-                            Value::Number(*index.value() as f64)
-                        }
-                        _ => return Err(Unsupported.because("tgstate does not evaluate splats")),
-                    };
-                    value = self.index(value, &key)?;
-                }
-                value
-            }
+            Expression::FuncCall(call) => functions::call(self, at, call)?,
+            Expression::Traversal(traversal) => self.traverse(at, traversal)?,
             Expression::UnaryOp(operation) => {
                 match (operation.operator.value(), self.eval(at, &operation.expr)?) {
                     (UnaryOperator::Neg, value) => Value::Number(-value.number()?),
@@ -218,6 +199,32 @@ impl<'a> Evaluator<'a> {
         })
     }
 
+    fn object(&self, at: At<'_>, object: &Object) -> Outcome<Value> {
+        let mut entries = Map::new();
+        for (key, value) in object.iter() {
+            let key = match key {
+                ObjectKey::Ident(name) => name.to_string(),
+                ObjectKey::Expression(key) => self.eval(at, key)?.string()?,
+            };
+            entries.insert(key, self.element(at, value.expr())?);
+        }
+        Ok(Value::Map(entries))
+    }
+
+    fn traverse(&self, at: At<'_>, traversal: &Traversal) -> Outcome<Value> {
+        let mut value = self.eval(at, &traversal.expr)?;
+        for operator in &traversal.operators {
+            let key = match operator.value() {
+                TraversalOperator::GetAttr(name) => name.as_str().into(),
+                TraversalOperator::Index(index) => self.eval(at, index)?,
+                TraversalOperator::LegacyIndex(index) => Value::Number(*index.value() as f64),
+                _ => return Err(Unsupported.because("tgstate does not evaluate splats")),
+            };
+            value = self.index(value, &key)?;
+        }
+        Ok(value)
+    }
+
     pub fn index(&self, collection: Value, key: &Value) -> Outcome<Value> {
         let found = match collection {
             Value::Map(mut entries) => entries.remove(&key.string()?),
@@ -226,7 +233,8 @@ impl<'a> Evaluator<'a> {
                 .and_then(|index| items.into_iter().nth(index)),
             Value::Locals(scope) => self.local(&self.scope(scope), &key.string()?)?,
             Value::Config(scope) => {
-                Some(self.config_attribute(&self.scope(scope), &key.string()?)?)
+                let (scope, key) = (self.scope(scope), key.string()?);
+                Some(terragrunt::config_attribute(self, &scope, &key)?)
             }
             _ => None,
         };
@@ -289,14 +297,13 @@ impl<'a> Evaluator<'a> {
         use BinaryOperator::*;
         let [a, b] = [&operation.lhs_expr, &operation.rhs_expr].map(|side| self.eval(at, side));
         // Whether a failure beside `&&` or `||` counts differs between versions of Terragrunt.
-        let sure = |outcome: Outcome<Value>| match outcome {
-            Err(problem) if problem.severity == Invalid => Err(Problem {
-                severity: Unsupported,
-                ..problem
-            }),
-            outcome => outcome,
+        let unsure = |mut problem: Problem| {
+            if problem.severity == Invalid {
+                problem.severity = Unsupported;
+            }
+            problem
         };
-        let (a, b) = (sure(a)?, sure(b)?);
+        let (a, b) = (a.map_err(unsure)?, b.map_err(unsure)?);
         Ok(match operation.operator.value() {
             Eq => Value::Bool(self.deep(a)? == self.deep(b)?),
             NotEq => Value::Bool(self.deep(a)? != self.deep(b)?),
@@ -323,16 +330,11 @@ impl<'a> Evaluator<'a> {
         value: &str,
         collection: &Expression,
     ) -> Outcome<Vec<Map>> {
+        let entry = |(key, value): (&String, &Value)| (key.as_str().into(), value.clone());
+        let indices = (0..).map(|index| Value::Number(f64::from(index)));
         let pairs: Vec<_> = match self.shallow(self.eval(at, collection)?)? {
-            Value::List(items) => (0..)
-                .map(|index| Value::Number(f64::from(index)))
-                .zip(items)
-                .collect(),
-            other => other
-                .map()?
-                .iter()
-                .map(|(key, value)| (key.as_str().into(), value.clone()))
-                .collect(),
+            Value::List(items) => indices.zip(items).collect(),
+            other => other.map()?.iter().map(entry).collect(),
         };
         let turn = |(k, v)| {
             let key = key.map(|key| (key.to_owned(), k));

@@ -5,7 +5,7 @@
 
 mod eval;
 mod functions;
-mod module;
+pub mod module;
 mod template;
 mod terragrunt;
 mod value;
@@ -17,7 +17,7 @@ use hcl_edit::Span;
 use hcl_edit::structure::Body;
 pub use module::{BackendBlock, backend_in, is_module_file};
 use regex::Regex;
-pub use terragrunt::CONFIG_NAMES;
+pub use terragrunt::{CONFIG_NAMES, included_files, render};
 pub use value::{Map, Value};
 
 use crate::fs;
@@ -141,6 +141,10 @@ impl Loader {
             files: Memo::default(),
             patterns: Memo::default(),
         }
+    }
+
+    pub fn has_block(&self, config: &Path, name: &str) -> Outcome<bool> {
+        Ok(self.load(config)?.body.has_blocks(name))
     }
 
     fn label(&self, path: &Path) -> String {

@@ -46,29 +46,24 @@ pub fn backend_in(loader: &Loader, path: &Path, text: &str) -> Outcome<Option<Ba
 fn json_backend(root: &serde_json::Value) -> Option<BackendBlock> {
     // In JSON a block is an object, or a list of them.
     fn blocks(value: &serde_json::Value) -> &[serde_json::Value] {
-        value
-            .as_array()
-            .map_or(std::slice::from_ref(value), Vec::as_slice)
+        let list = value.as_array();
+        list.map_or(std::slice::from_ref(value), Vec::as_slice)
     }
-    let mut backends = blocks(&root["terraform"])
-        .iter()
-        .flat_map(|terraform| blocks(&terraform["backend"]));
+    let terraform = blocks(&root["terraform"]).iter();
+    let mut backends = terraform.flat_map(|terraform| blocks(&terraform["backend"]));
     let (kind, config) = backends.find_map(|backend| backend.as_object()?.iter().next())?;
     let config = Value::from(blocks(config).first()?.clone());
     let (kind, config) = (kind.clone(), config.map().ok()?.clone());
     Some(BackendBlock { kind, config })
 }
 
-impl Loader {
-    /// The local folders that a file's `module` blocks name.
-    pub fn module_sources(&self, path: &Path) -> Vec<PathBuf> {
-        let Ok(file) = self.load(path) else {
-            return Vec::new();
-        };
-        let modules = file.body.get_blocks("module");
-        let sources =
-            modules.filter_map(|block| block.body.get_attribute("source")?.value.as_str());
-        let local = sources.filter(|source| source.starts_with('.'));
-        Vec::from_iter(local.map(|source| fs::clean(&fs::parent(path).join(source))))
-    }
+/// The local folders that a file's `module` blocks name.
+pub fn module_sources(loader: &Loader, path: &Path) -> Vec<PathBuf> {
+    let Ok(file) = loader.load(path) else {
+        return Vec::new();
+    };
+    let modules = file.body.get_blocks("module");
+    let sources = modules.filter_map(|block| block.body.get_attribute("source")?.value.as_str());
+    let local = sources.filter(|source| source.starts_with('.'));
+    Vec::from_iter(local.map(|source| fs::clean(&fs::parent(path).join(source))))
 }

@@ -52,9 +52,8 @@ pub fn get<'a>(members: &[(Cow<'_, str>, &'a str)], key: &str) -> Option<&'a str
 }
 
 pub fn get_string<'a>(members: &[(Cow<'_, str>, &'a str)], key: &str) -> Option<Cow<'a, str>> {
-    get(members, key)
-        .filter(|value| value.starts_with('"'))
-        .map(unescape)
+    let string = get(members, key).filter(|value| value.starts_with('"'));
+    string.map(unescape)
 }
 
 /// Where a slice of `text` starts in it.

@@ -135,9 +135,8 @@ impl Health<'_> {
         if let Some(error) = &facts.unwritable {
             self.add(Problem::Unwritable, error.clone());
         }
-        if let Some(copy) = facts.with_role(Role::Plaintext).next()
-            && facts.plaintext_tracked
-        {
+        let plaintext = facts.with_role(Role::Plaintext).next();
+        if let (Some(copy), true) = (plaintext, facts.plaintext_tracked) {
             let file = shell_words::quote(&copy.address.to_string()).into_owned();
             let hint = format!("run `git rm --cached {file}`, and rotate the secrets in it");
             self.refuse(Problem::Exposed, "git tracks the plaintext".into(), hint);

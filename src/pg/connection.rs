@@ -84,9 +84,8 @@ impl Connection {
         config.ssl_mode(SslMode::Disable);
         config.application_name(info.get("application_name").unwrap_or("tgstate"));
         password.map(|password| config.password(password.expose()));
-        Some(info.options())
-            .filter(|options| !options.is_empty())
-            .map(|options| config.options(options));
+        let options = Some(info.options()).filter(|options| !options.is_empty());
+        options.map(|options| config.options(options));
         let connect = async {
             let traffic = Arc::<AtomicU64>::default();
             let (client, driver) = config
@@ -162,9 +161,7 @@ impl Connection {
 
     /// Ends the session in good order. If the server does not answer, the socket is simply closed.
     pub fn close(self) {
-        let Self {
-            client, mut task, ..
-        } = self;
+        let (client, mut task) = (self.client, self.task);
         drop(client);
         net::block_on(async {
             let ended = tokio::time::timeout(Duration::from_millis(100), &mut task);
@@ -183,9 +180,8 @@ async fn dial(info: &ConnInfo, tls: Option<&Arc<ClientConfig>>) -> Result<Box<dy
     const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
     let (host, port) = (info.host(), info.port().unwrap_or_default());
     if info.is_socket() {
-        return Ok(Box::new(
-            UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await?,
-        ));
+        let socket = format!("{host}/.s.PGSQL.{port}");
+        return Ok(Box::new(UnixStream::connect(socket).await?));
     }
     let mut stream = TcpStream::connect((host, port)).await?;
     stream.set_nodelay(true)?;
@@ -198,12 +194,10 @@ async fn dial(info: &ConnInfo, tls: Option<&Arc<ClientConfig>>) -> Result<Box<dy
     }
     let invalid = |_| Fault::Tls("the host is not a valid server name".into());
     let name = host.to_owned().try_into().map_err(invalid)?;
-    let secured = tokio_rustls::TlsConnector::from(tls.clone())
-        .connect(name, stream)
-        .await;
-    Ok(Box::new(
-        secured.map_err(|error| Fault::Tls(error.to_string()))?,
-    ))
+    let connector = tokio_rustls::TlsConnector::from(tls.clone());
+    let secured = connector.connect(name, stream).await;
+    let secured = secured.map_err(|error| Fault::Tls(error.to_string()))?;
+    Ok(Box::new(secured))
 }
 
 /// Counts reads and writes, so that a slow transfer is told from a silent server.

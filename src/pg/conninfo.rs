@@ -44,9 +44,8 @@ fn malformed(why: &str) -> Error {
 impl ConnInfo {
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim();
-        let url = text
-            .strip_prefix("postgres://")
-            .or_else(|| text.strip_prefix("postgresql://"));
+        let url = text.strip_prefix("postgres://");
+        let url = url.or_else(|| text.strip_prefix("postgresql://"));
         let mut params = BTreeMap::from_iter(url.map_or_else(|| pairs(text), url_pairs)?);
         params.retain(|_, value| !value.is_empty());
         if !params.keys().all(|key| {
@@ -64,9 +63,7 @@ impl ConnInfo {
     }
 
     pub fn set_default(&mut self, key: &str, value: &str) {
-        self.params
-            .entry(key.into())
-            .or_insert_with(|| value.into());
+        self.params.entry(key.into()).or_insert(value.into());
     }
 
     pub fn set(&mut self, key: &str, value: &str) {
@@ -99,9 +96,8 @@ impl ConnInfo {
     }
 
     pub fn port(&self) -> Result<u16> {
-        self.get("port")
-            .map_or(Ok(5432), str::parse)
-            .map_err(|_| malformed("the port is not a number"))
+        let port = self.get("port").map_or(Ok(5432), str::parse);
+        port.map_err(|_| malformed("the port is not a number"))
     }
 
     pub fn is_socket(&self) -> bool {
@@ -200,9 +196,8 @@ impl ConnInfo {
                 .hint("use sslmode=verify-full, verify-ca, require or disable"));
             }
             _ => {
-                return Err(malformed(
-                    "sslmode is not verify-full, verify-ca, require or disable",
-                ));
+                let why = "sslmode is not verify-full, verify-ca, require or disable";
+                return Err(malformed(why));
             }
         };
         let pem = |key: &str, default: Option<&str>| match self.get(key) {
@@ -248,9 +243,8 @@ fn url_pairs(url: &str) -> Result<Vec<(String, String)>> {
     };
     let host = host.trim_start_matches('[').trim_end_matches(']');
     let decode = |(key, value): (&str, &str)| {
-        let value = percent_decode_str(value)
-            .decode_utf8()
-            .map_err(|_| malformed("an escape is not UTF-8"))?;
+        let value = percent_decode_str(value).decode_utf8();
+        let value = value.map_err(|_| malformed("an escape is not UTF-8"))?;
         Ok((key.to_owned(), value.into_owned()))
     };
     let keys = ["user", "password", "host", "port", "dbname"].into_iter();
@@ -262,9 +256,8 @@ fn url_pairs(url: &str) -> Result<Vec<(String, String)>> {
 fn pairs(mut text: &str) -> Result<Vec<(String, String)>> {
     let mut pairs = Vec::new();
     while !text.is_empty() {
-        let (key, rest) = text
-            .split_once('=')
-            .ok_or_else(|| malformed("a word has no `=`"))?;
+        let split = text.split_once('=');
+        let (key, rest) = split.ok_or_else(|| malformed("a word has no `=`"))?;
         let quoted = rest.trim_start().strip_prefix('\'');
         let mut characters = quoted.unwrap_or(rest.trim_start()).chars();
         let mut value = String::new();

@@ -4,10 +4,10 @@
 
 mod connection;
 mod conninfo;
-mod history;
-mod locks;
-mod rows;
-mod schema;
+pub mod history;
+pub mod locks;
+pub mod rows;
+pub mod schema;
 mod snapshot;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -199,9 +199,8 @@ impl Server {
             self.disconnect();
             match result {
                 Err(Fault::Silent) => {
-                    return Err(lock(&self.unreachable)
-                        .insert(self.explain(Fault::Silent))
-                        .clone());
+                    let error = self.explain(Fault::Silent);
+                    return Err(lock(&self.unreachable).insert(error).clone());
                 }
                 result if retried => return Ok(result),
                 _ => retried = true,
@@ -229,9 +228,8 @@ impl Server {
     /// Runs statements in one transaction.
     fn try_run(&self, sql: &str) -> Result<Result<(), Fault>> {
         self.session(|connection| {
-            connection
-                .batch([Step::Run(&format!("{}; {sql}; COMMIT", self.begin))])
-                .map(drop)
+            let sql = format!("{}; {sql}; COMMIT", self.begin);
+            connection.batch([Step::Run(&sql)]).map(drop)
         })
     }
 

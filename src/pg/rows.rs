@@ -10,7 +10,7 @@ use tokio_postgres::error::SqlState;
 
 use super::connection::{Connection, Fault, Step};
 use super::locks::HELD;
-use super::{Catalog, Server, Table};
+use super::{Catalog, Server, Table, history, locks};
 use crate::error::{Error, Problem, Result, error};
 use crate::fs::crash_point;
 use crate::notice::warning;
@@ -42,105 +42,108 @@ enum Attempt {
     Garbled,
 }
 
-impl Server {
-    /// Queries a table that may not exist yet, and then has no rows.
-    pub(super) fn select(&self, table: &Table, sql: &str, params: &[&str]) -> Result<Vec<Row>> {
-        table.check()?;
-        self.rows_of(table, self.try_query(sql, params)?)
-    }
+/// Queries a table that may not exist yet, and then has no rows.
+pub(super) fn select(
+    server: &Server,
+    table: &Table,
+    sql: &str,
+    params: &[&str],
+) -> Result<Vec<Row>> {
+    table.check()?;
+    rows_of(server, table, server.try_query(sql, params)?)
+}
 
-    pub(super) fn rows_of(
-        &self,
-        table: &Table,
-        result: Result<Vec<Row>, Fault>,
-    ) -> Result<Vec<Row>> {
-        match result {
-            Err(fault) if fault.is(&ABSENT) => Ok(Vec::new()),
-            result => result.map_err(|fault| self.explain_on(table, fault)),
-        }
+pub(super) fn rows_of(
+    server: &Server,
+    table: &Table,
+    result: Result<Vec<Row>, Fault>,
+) -> Result<Vec<Row>> {
+    match result {
+        Err(fault) if fault.is(&ABSENT) => Ok(Vec::new()),
+        result => result.map_err(|fault| locks::explain_on(server, table, fault)),
     }
+}
 
-    pub fn names(&self, table: &Table) -> Result<Vec<String>> {
-        let rows = self.select(table, &names_sql(table), &[])?;
-        Ok(rows.iter().map(|row| row.get(0)).collect())
+pub fn names(server: &Server, table: &Table) -> Result<Vec<String>> {
+    let rows = select(server, table, &names_sql(table), &[])?;
+    Ok(rows.iter().map(|row| row.get(0)).collect())
+}
+
+pub fn read(server: &Server, table: &Table, name: &str) -> Result<Option<String>> {
+    only(table, select(server, table, &data_sql(table), &[name])?)
+}
+
+/// Carries a change out and reads it back. Returns `false`, with nothing changed, if the row is no longer `from`.
+pub fn swap(server: &Server, swap: &Swap<'_>, catalog: &Catalog) -> Result<bool> {
+    let Swap { table, name, .. } = *swap;
+    let keeper = keeper_for(server, swap, catalog)?;
+    let digest = |text: &str| Sha256::digest(text).to_vec();
+    let change = Change {
+        swap,
+        from: swap.from.map(digest),
+        to: swap.to.map(digest),
+        keeper,
+    };
+    let begin = begin_exclusively(server, table)?;
+    let attempt = server.session(|connection| {
+        if let Some(stopped) = change.prepare(connection, &begin)? {
+            connection.batch([Step::Run("ROLLBACK")])?;
+            return Ok(stopped);
+        }
+        change.commit(connection, &server.begin)
+    })?;
+    let row = format!("the row `{name}` of {table}");
+    match attempt.map_err(|fault| locks::explain_on(server, table, fault))? {
+        Attempt::Done => Ok(true),
+        Attempt::Changed => Ok(false),
+        Attempt::Blocked(blocker) => Err(Error::locked(row, locks::holder(server, blocker)?)),
+        Attempt::Garbled => Err(error!(
+            "{row} did not read back as written; someone else may have changed it"
+        )
+        .hint("the source is untouched; `tgstate status` shows what is there now")),
     }
+}
 
-    pub fn read(&self, table: &Table, name: &str) -> Result<Option<String>> {
-        only(table, self.select(table, &data_sql(table), &[name])?)
+/// The statement that keeps the displaced row, if it is to be kept and this role can.
+fn keeper_for(server: &Server, swap: &Swap<'_>, catalog: &Catalog) -> Result<Option<String>> {
+    if swap.keep == Keep::No {
+        return Ok(None);
     }
-
-    /// Carries a change out and reads it back. Returns `false`, with nothing changed, if the row is no longer `from`.
-    pub fn swap(&self, swap: &Swap<'_>, catalog: &Catalog) -> Result<bool> {
-        let Swap { table, name, .. } = *swap;
-        let keeper = self.keeper_for(swap, catalog)?;
-        let digest = |text: &str| Sha256::digest(text).to_vec();
-        let change = Change {
-            swap,
-            from: swap.from.map(digest),
-            to: swap.to.map(digest),
-            keeper,
-        };
-        let begin = self.begin_exclusively(table)?;
-        let attempt = self.session(|connection| {
-            if let Some(stopped) = change.prepare(connection, &begin)? {
-                connection.batch([Step::Run("ROLLBACK")])?;
-                return Ok(stopped);
-            }
-            change.commit(connection, &self.begin)
-        })?;
-        let row = format!("the row `{name}` of {table}");
-        match attempt.map_err(|fault| self.explain_on(table, fault))? {
-            Attempt::Done => Ok(true),
-            Attempt::Changed => Ok(false),
-            Attempt::Blocked(blocker) => Err(Error::locked(row, self.holder(blocker)?)),
-            Attempt::Garbled => Err(error!(
-                "{row} did not read back as written; someone else may have changed it"
-            )
-            .hint("the source is untouched; `tgstate status` shows what is there now")),
-        }
+    let (table, history) = (swap.table, history::history(swap.table));
+    let keeper = history::keeper(server, table, catalog)?;
+    if keeper.is_none() && swap.keep == Keep::Must {
+        let error = error!(
+            "this role cannot keep the row in {history}, so it may not retire or override it"
+        );
+        let hint = format!("run this as the owner of {table}, with CREATE on its schema");
+        return Err(error.refused(Problem::Denied).hint(hint));
     }
-
-    /// The statement that keeps the displaced row, if it is to be kept and this role can.
-    fn keeper_for(&self, swap: &Swap<'_>, catalog: &Catalog) -> Result<Option<String>> {
-        if swap.keep == Keep::No {
-            return Ok(None);
-        }
-        let (table, history) = (swap.table, swap.table.history());
-        let keeper = self.keeper(table, catalog)?;
-        if keeper.is_none() && swap.keep == Keep::Must {
-            let error = error!(
-                "this role cannot keep the row in {history}, so it may not retire or override it"
-            );
-            let hint = format!("run this as the owner of {table}, with CREATE on its schema");
-            return Err(error.refused(Problem::Denied).hint(hint));
-        }
-        if keeper.is_none() {
-            warning!("this role cannot write {history}, so the old row is kept in this clone only");
-        }
-        Ok(keeper)
+    if keeper.is_none() {
+        warning!("this role cannot write {history}, so the old row is kept in this clone only");
     }
+    Ok(keeper)
+}
 
-    /// The source is retired on the strength of this commit, so it must reach the disk whatever the default is.
-    fn begin_exclusively(&self, table: &Table) -> Result<String> {
-        let (begin, compression, table) = (&self.begin, self.compression()?, table.sql());
-        Ok(format!(
-            "{begin}; {compression} SET LOCAL idle_in_transaction_session_timeout = '10min'; \
-             SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; \
-             LOCK TABLE {table} IN ACCESS EXCLUSIVE MODE"
-        ))
+/// The source is retired on the strength of this commit, so it must reach the disk whatever the default is.
+fn begin_exclusively(server: &Server, table: &Table) -> Result<String> {
+    let (begin, compression, table) = (&server.begin, compression(server)?, table.sql());
+    Ok(format!(
+        "{begin}; {compression} SET LOCAL idle_in_transaction_session_timeout = '10min'; \
+         SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; \
+         LOCK TABLE {table} IN ACCESS EXCLUSIVE MODE"
+    ))
+}
+
+/// lz4 stores a state several times faster than the default, where the server has it.
+fn compression(server: &Server) -> Result<&'static str> {
+    if server.has_lz4.get().is_none() {
+        let sql = "SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)";
+        let found = !server.query(sql, &[])?.is_empty();
+        server.has_lz4.get_or_init(|| found);
     }
-
-    /// lz4 stores a state several times faster than the default, where the server has it.
-    fn compression(&self) -> Result<&'static str> {
-        if self.has_lz4.get().is_none() {
-            let sql = "SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)";
-            let found = !self.query(sql, &[])?.is_empty();
-            self.has_lz4.get_or_init(|| found);
-        }
-        match self.has_lz4.get() {
-            Some(true) => Ok("SET LOCAL default_toast_compression = lz4;"),
-            _ => Ok(""),
-        }
+    match server.has_lz4.get() {
+        Some(true) => Ok("SET LOCAL default_toast_compression = lz4;"),
+        _ => Ok(""),
     }
 }
 
@@ -167,7 +170,7 @@ impl Change<'_> {
             return Ok(Some(Attempt::Done));
         }
         let id = found.first().map(|row| row.get(1));
-        let blocker = self.swap.table.blockers(id, &held).first().copied();
+        let blocker = locks::blockers(self.swap.table, id, &held).first().copied();
         if let Some(blocker) = blocker.or(lock_missed(&found)) {
             return Ok(Some(Attempt::Blocked(blocker)));
         }

@@ -6,7 +6,7 @@ use tokio_postgres::Row;
 
 use super::connection::{Connection, Fault, Step};
 use super::rows::{data_sql, names_sql, only};
-use super::{Server, Table};
+use super::{Server, Table, rows};
 use crate::error::Result;
 use crate::threads::lock;
 
@@ -32,16 +32,15 @@ impl Snapshot {
         let mut connection = lock(&self.connection);
         // Going back to the savepoint clears any error, and frees the table for writers.
         let steps = [Step::Query(sql, params), Step::Run("ROLLBACK TO clean")];
-        let result = connection
-            .as_ref()
-            .map_or(Err(Fault::Silent), |connection| connection.batch(steps));
+        let result = connection.as_ref().map(|open| open.batch(steps));
+        let result = result.unwrap_or(Err(Fault::Silent));
         if matches!(result, Err(Fault::Silent))
             && let Some(silent) = connection.take()
         {
             self.server.discard(silent);
         }
         drop(connection);
-        self.server.rows_of(table, result.map(|[rows, _]| rows))
+        rows::rows_of(&self.server, table, result.map(|[rows, _]| rows))
     }
 
     pub fn names(&self, table: &Table) -> Result<Vec<String>> {

@@ -35,9 +35,8 @@ struct Header {
 impl Header {
     fn read(path: &Path) -> Option<Self> {
         let (file, mut line) = (fs::open(path).ok()??, String::new());
-        BufReader::new(file.take(1 << 20))
-            .read_line(&mut line)
-            .ok()?;
+        let mut reader = BufReader::new(file.take(1 << 20));
+        reader.read_line(&mut line).ok()?;
         let header: Self = serde_json::from_str(&line).ok()?;
         (header.format == FORMAT).then_some(header)
     }
@@ -85,9 +84,8 @@ impl Base {
 
     pub fn version(&self, encryption: &Encryption) -> Option<Version> {
         let text = ciphertext(self.current()?.1).ok()?;
-        encryption
-            .decrypt_stored(text, "the version last used in this work tree")
-            .ok()
+        let label = "the version last used in this work tree";
+        encryption.decrypt_stored(text, label).ok()
     }
 
     /// The same if it is known to have work that `stored` lacks. With no plaintext, it may be all that is left of that.
@@ -116,9 +114,8 @@ impl Base {
             state.ancestry.ancestors = base.ancestry.ancestors;
             state.ancestry.provenance = Provenance::Stored;
         } else if state.serial >= base.serial {
-            state
-                .ancestry
-                .add_parent(base.version_id(), &base.ancestry.ancestors);
+            let ancestry = &mut state.ancestry;
+            ancestry.add_parent(base.version_id(), &base.ancestry.ancestors);
             state.ancestry.provenance = Provenance::Edited;
         }
     }
@@ -159,9 +156,7 @@ impl Base {
         let Some(ciphertext) = version.ciphertext() else {
             return self.remove();
         };
-        if let Some(old) = Header::read(&self.path)
-            && !old.leads_to(version)
-        {
+        if let Some(old) = Header::read(&self.path).filter(|old| !old.leads_to(version)) {
             self.keep(&old)?;
         }
         let header = Header {

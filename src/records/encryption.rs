@@ -142,12 +142,10 @@ impl Encryption {
         else {
             return Ok(None);
         };
-        let rules = self
-            .rules
-            .get(file.clone(), || Rules::load(&file).map(Arc::new))?;
-        rules
-            .recipients(&[plaintext, &fs::with_suffix(plaintext, ".enc")])
-            .map(Some)
+        let load = || Rules::load(&file).map(Arc::new);
+        let rules = self.rules.get(file.clone(), load)?;
+        let encrypted = fs::with_suffix(plaintext, ".enc");
+        rules.recipients(&[plaintext, &encrypted]).map(Some)
     }
 
     fn transit(&self, target: &Target) -> Result<Option<Recipient>> {
@@ -177,9 +175,8 @@ impl Encryption {
             error!("there is no {RULES_FILE}, so there is nobody to encrypt to")
                 .hint("run `tgstate init`")
         };
-        let rule = self
-            .rule_recipients(&target.plaintext)?
-            .ok_or_else(missing)?;
+        let rule = self.rule_recipients(&target.plaintext)?;
+        let rule = rule.ok_or_else(missing)?;
         if self.config.vault.transit_key.is_none() {
             return Ok(rule);
         }
@@ -220,7 +217,7 @@ impl Encryption {
             return Ok(());
         }
         let mut keys = recipients.transit_keys();
-        match keys.try_for_each(|key| self.vault.require_transit(key, &["encrypt"])) {
+        match keys.try_for_each(|key| key.require(&self.vault, &["encrypt"])) {
             Err(cause) if self.without_vault || self.is_vault_absent(&cause) => Ok(()),
             allowed => allowed,
         }

@@ -64,9 +64,8 @@ impl Journal {
     pub fn publish(&self, id: &StateId, latest: Option<Latest>) {
         if let Some(remote) = lock(&self.held).get_mut(&id.stack) {
             remote.latest.remove(&id.workspace);
-            remote
-                .latest
-                .extend(latest.map(|latest| (id.workspace.clone(), latest)));
+            let entry = latest.map(|latest| (id.workspace.clone(), latest));
+            remote.latest.extend(entry);
         }
     }
 

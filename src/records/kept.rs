@@ -57,9 +57,8 @@ impl KeptCopies {
     /// Newest first.
     pub fn list(&self) -> Result<Vec<KeptCopy>> {
         let parse = |path: PathBuf| {
-            let (stem, _) = fs::name(&path)
-                .strip_prefix(&self.prefix)?
-                .split_once('.')?;
+            let name = fs::name(&path).strip_prefix(&self.prefix)?;
+            let (stem, _) = name.split_once('.')?;
             let (time, rest) = stem.split_once('-')?;
             let (series, id) = rest.rsplit_once('-')?;
             Some(KeptCopy {

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::model::shared_refusal;
 use crate::pg::Server;
 use crate::stack::{Stack, Target};
+use crate::vault::auth;
 
 pub use super::gather::{check_lock_paths, check_reaches_git};
 
@@ -23,9 +24,8 @@ pub fn check_unshared(repo: &Repo, target: &Target) -> Result<()> {
 }
 
 pub fn uses_vault_login(repo: &Repo, stacks: &[Arc<Stack>]) -> bool {
-    let mut servers = stacks
-        .iter()
-        .filter_map(|stack| repo.databases.server(&stack.pg()?.server).ok());
+    let server = |stack: &Arc<Stack>| repo.databases.server(&stack.pg()?.server).ok();
+    let mut servers = stacks.iter().filter_map(server);
     servers.any(|server| server.uses_login())
 }
 
@@ -51,7 +51,7 @@ pub fn vault(repo: &Repo, report: &mut Report) -> bool {
     let is_open = |()| "reachable and unsealed".into();
     report.check("vault address", vault.address().map(origin))
         && report.check("vault seal", vault.check_health().map(is_open))
-        && report.check("vault token", vault.check_token().map(lasts))
+        && report.check("vault token", auth::check_token(vault).map(lasts))
 }
 
 /// Connects to each server of the Tier 1 stacks, and returns those that answer, with their stacks.
@@ -100,7 +100,7 @@ pub fn variables(repo: &Repo, stacks: &[&Stack]) -> Result<Vec<(&'static str, Se
     let database = repo.databases.variables(stacks)?;
     let address = env::var("VAULT_ADDR").or(repo.config.vault.address.as_deref());
     let mut variables = Vec::from_iter(address.map(|address| ("VAULT_ADDR", Secret::new(address))));
-    variables.extend(repo.vault.login_token().map(|token| ("VAULT_TOKEN", token)));
+    variables.extend(auth::login_token(&repo.vault).map(|token| ("VAULT_TOKEN", token)));
     variables.extend(database);
     Ok(variables)
 }

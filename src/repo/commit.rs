@@ -33,9 +33,8 @@ fn commit_files(repo: &Repo, git: &Git, report: &Report, summary: &str) -> Resul
     // Nothing says that what a failed stack has in its file is right.
     let is_done = |entry: &&Entry| entry.error.is_none() && entry.outcome != Outcome::Skipped;
     let done = report.stacks.iter().filter(is_done);
-    for (target, name) in
-        done.filter_map(|entry| Some((entry.target.as_ref()?, entry.name.as_str())))
-    {
+    let named = done.filter_map(|entry| Some((entry.target.as_ref()?, entry.name.as_str())));
+    for (target, name) in named {
         let former = former::addresses(repo, target)?;
         let former = former.iter().filter_map(|address| address.file(root));
         let removed = former.filter(|file| !file.exists());

@@ -12,6 +12,7 @@ use crate::backend::extend_history;
 use crate::error::{Error, Result, error};
 use crate::model::{Facts, Found, Purpose, Role, Version, errored_refusal};
 use crate::notice::{note, warning};
+use crate::pg::schema;
 use crate::stack::Target;
 use crate::state::LineageSerial;
 use crate::vault::Latest;
@@ -164,7 +165,7 @@ impl EngineRun {
         entry.outcome = Outcome::Recorded;
         if let Some(row) = target.address.as_row() {
             let server = repo.databases.server(&row.server)?;
-            extend_history(&server, &row.table, &server.catalog(&row.table)?);
+            extend_history(&server, &row.table, &schema::catalog(&server, &row.table)?);
         }
         Ok(())
     }

@@ -108,11 +108,7 @@ pub enum Reach {
 pub fn leftovers(reader: &mut Reader<'_>, reach: Reach) -> Result<Vec<StateCopy>> {
     let (repo, target) = (reader.repo, reader.target);
     let (entry, mut addresses) = (recorded::entry(repo, target)?, addresses(repo, target)?);
-    let is_retired = |address: &Address| {
-        entry
-            .as_ref()
-            .is_some_and(|entry| entry.has_retired(address))
-    };
+    let is_retired = |address: &Address| entry.iter().any(|entry| entry.has_retired(address));
     // A row that was retired stays gone. A file may come back, with a merge or in another clone.
     addresses.retain(|address| match repo.file(address) {
         Some(file) => fs::present(&file),

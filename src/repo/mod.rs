@@ -101,8 +101,10 @@ impl Repo {
         let config = Arc::new(Config::load(&root)?);
         let loader = Loader::new(&root, git.as_ref().map(|git| git.top.as_path()));
         let checkout = Arc::new(Checkout::new(root.clone(), cwd, git, options.lock_timeout));
-        let login = config.vault.login.as_ref();
-        let login = login.map(|login| Login::new(login, &root));
+        let login = config.vault.login.clone().map(|settings| Login {
+            settings,
+            root: root.clone(),
+        });
         let vault = Arc::new(Vault::new(config.vault.address.clone(), login));
         let (offline, mut lock_pattern) = (options.without_vault, config.vault.lock.clone());
         if offline {

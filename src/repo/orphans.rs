@@ -10,6 +10,7 @@ use super::{Reader, Repo, StateName, history};
 use crate::error::Result;
 use crate::fs;
 use crate::model::{Address, DEFAULT_WORKSPACE, Found, ServerId, StateId, Stranded, Version};
+use crate::pg::schema;
 use crate::records::{Manifest, ledger};
 use crate::stack::{Stack, Target};
 
@@ -100,7 +101,7 @@ pub fn servers(repo: &Repo) -> Result<&[(ServerId, Arc<Stack>)]> {
 /// The default workspace of each table on a server that no stack's HCL names.
 pub fn unclaimed_tables(repo: &Repo, server: &ServerId) -> Result<Vec<Target>> {
     let mut targets = Vec::new();
-    for table in repo.databases.server(server)?.tables()? {
+    for table in schema::tables(&*repo.databases.server(server)?)? {
         let target = StateName::stand_in(repo, &Address::row(server, &table, DEFAULT_WORKSPACE))?;
         if repo.owners()?.sharing(repo, &target).is_none() {
             targets.push(target);

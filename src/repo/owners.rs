@@ -10,7 +10,7 @@ use crate::fs;
 use crate::model::{Address, DEFAULT_WORKSPACE, StateId};
 use crate::pg::Table;
 use crate::records::ledger;
-use crate::stack::{BackendConfig, Stack, Target, cache_name};
+use crate::stack::{BackendConfig, Stack, Target, cache_name, select};
 
 /// How firmly an address is a stack's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +50,7 @@ pub struct Owners {
 impl Owners {
     pub(super) fn find(repo: &Repo) -> Result<Self> {
         let (mut owners, ledger) = (Self::default(), repo.ledger.saved()?);
-        for stack in repo.finder.below(&repo.checkout.root, false)? {
+        for stack in select::below(&repo.finder, &repo.checkout.root, false)? {
             owners.add_stack(repo, &stack);
             if stack.tier().is_some() && ledger::of_stack(&ledger, &stack.path).next().is_none() {
                 owners.unrecorded.push(stack.path.clone());
@@ -113,8 +113,9 @@ impl Owners {
         target: &Target,
         at: &Address,
     ) -> Result<Option<Owner<'_>>> {
-        let (None, Some(row)) = (self.other_owner(repo, target, at), at.as_row()) else {
-            return Ok(self.other_owner(repo, target, at));
+        let named = self.other_owner(repo, target, at);
+        let (None, Some(row)) = (named, at.as_row()) else {
+            return Ok(named);
         };
         for (path, stack) in &self.stacks {
             let Some(pg) = stack.pg().filter(|pg| pg.table == row.table) else {
@@ -152,5 +153,5 @@ fn is_gone(repo: &Repo, stack: &str) -> Result<bool> {
     let dir = repo.checkout.path(stack);
     Ok(!repo.finder.is_excluded(&dir)
         && !repo.checkout.leaves_out(&dir)?
-        && repo.finder.at(&dir)?.is_none())
+        && select::at(&repo.finder, &dir)?.is_none())
 }

@@ -10,7 +10,7 @@ use crate::fs::{LockFile, LockGuard};
 use crate::model::{DEFAULT_WORKSPACE, StateId};
 use crate::notice::warning;
 use crate::stack::Stack;
-use crate::vault::Lock;
+use crate::vault::{Lock, auth, credentials};
 
 /// Beside a stack's own lock, the one that tells other runs that its plaintext is being read.
 pub(super) const READING: &str = "\0read";
@@ -115,13 +115,14 @@ fn renew_until(repo: &Repo, done: &Receiver<()>) {
     let vault = &repo.vault;
 
     let token = || {
-        if !vault.in_use() || vault.check_token()?.is_none() {
+        if !auth::in_use(vault) || auth::check_token(vault)?.is_none() {
             return Ok(None);
         }
-        vault.renew_token().map(Some)
+        auth::renew_token(vault).map(Some)
     };
     let lease = || {
-        let lease = vault.lease().map(|(lease, _)| vault.renew_lease(&lease));
+        let lease =
+            credentials::lease(vault).map(|(lease, _)| credentials::renew_lease(vault, &lease));
         lease.transpose()
     };
     let locks = || repo.journal.renew().map(|()| Some(Lock::RENEW_EVERY * 3));
@@ -130,9 +131,8 @@ fn renew_until(repo: &Repo, done: &Receiver<()>) {
     let later = soon + Lock::RENEW_EVERY;
     let mut due: Vec<(_, &Renewal<'_>)> = vec![(later, &locks), (soon, &lease), (soon, &token)];
     while let Some((time, renew)) = due.pop() {
-        if done.recv_timeout(time.saturating_duration_since(Instant::now()))
-            != Err(RecvTimeoutError::Timeout)
-        {
+        let wait = time.saturating_duration_since(Instant::now());
+        if done.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
             return;
         }
         let left = renew().unwrap_or_else(|error| {

@@ -108,7 +108,8 @@ impl<'a> Selection<'a> {
                 }
                 None => vec![self.skipped(stack)],
             };
-            notice::progress(done.fetch_add(1, Ordering::Relaxed) + 1, self.stacks.len());
+            let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+            notice::observer().inspect(|observer| observer.progress(done, self.stacks.len()));
             entries
         });
         let mut report = Report::saving(self.repo, entries.into_iter().flatten().collect());
@@ -129,9 +130,8 @@ impl<'a> Selection<'a> {
         }
         if let Ok(Some(_)) = self.repo.ledger.entry(&entry.id()) {
             let retire = entry.id().command("retire", "");
-            entry.remark(format!(
-                "the ledger still has a state for it; {retire} drops that"
-            ));
+            let remark = format!("the ledger still has a state for it; {retire} drops that");
+            entry.remark(remark);
         }
         entry.with(Outcome::Skipped)
     }

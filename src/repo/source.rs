@@ -34,9 +34,8 @@ impl<'a> Source<'a> {
         if let Some(("git" | "pg" | "kept", _)) = text.split_once('-') {
             return Ok(Self::History(text.into()));
         }
-        Err(error!(
-            "`{text}` is not a folder, a file, a git revision or an id from `tgstate history`"
-        ))
+        let kinds = "a folder, a file, a git revision or an id from `tgstate history`";
+        Err(error!("`{text}` is not {kinds}"))
     }
 
     pub fn is_for_one_stack(&self) -> bool {

@@ -372,7 +372,6 @@ impl<'a> Transaction<'a> {
     }
 
     /// Plans to keep versions that no write or removal would, such as the sides of a git conflict.
-
     pub fn keep<'v>(&mut self, versions: impl Iterator<Item = &'v Version>) {
         self.plan.kept.extend(versions.cloned());
     }

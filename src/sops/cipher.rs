@@ -67,9 +67,8 @@ impl Cipher {
             out.extend_from_slice(label.as_bytes());
             let start = out.len();
             out.resize(start + bytes.len().div_ceil(3) * 4, 0);
-            self.base64
-                .encode_slice(bytes, &mut out[start..])
-                .context("cannot encode")?;
+            let encoded = self.base64.encode_slice(bytes, &mut out[start..]);
+            encoded.context("cannot encode")?;
         }
         [",type:", kind, "]"]
             .iter()

@@ -13,7 +13,7 @@ use super::cipher::Cipher;
 use super::metadata::{Metadata, RECORD_FORMAT, Record, digest_text};
 use super::path::{Mac, Path, bool_text};
 use super::{Decrypted, Envelope, Wrapped};
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Result};
 use crate::fs;
 use crate::json::{self, Kind, Layout, Reader, Spacing, Token, Writer};
 
@@ -55,11 +55,11 @@ pub fn encrypt(
         ..Metadata::default()
     };
     let (recipients, key_created) = (key.recipients().digest(), key.created);
-    let spacing = Spacing::default();
+
     let mut record = Record {
         format: RECORD_FORMAT,
         layout,
-        spacing,
+        spacing: Spacing::default(),
         literals,
         recipients,
         key_created,
@@ -67,39 +67,39 @@ pub fn encrypt(
         note,
     };
     writer.token(Kind::Key, "\"sops\"");
-    let mut text = String::from_utf8(std::mem::take(&mut writer.out)).context("cannot encrypt")?;
+    let text = String::from_utf8(std::mem::take(&mut writer.out)).context("cannot encrypt")?;
     let body = text.len();
-    let mut regular = true;
-    loop {
+    metadata.tgstate = Some(record.encrypt(&mut cipher)?);
+    let mut envelope = with_metadata(text, body, &metadata)?;
+    // Engines keep to their layout, so departures from it are looked for only now.
+    if envelope.decrypt(&key.key, false).is_err() {
+        record.spacing = Spacing::of(plaintext, &record.layout)?;
         metadata.tgstate = Some(record.encrypt(&mut cipher)?);
-        let tail = serde_json::to_string(&metadata).context("cannot encrypt")?;
-        let tail = json::reformat(&tail, &Layout::indented("\t"))?;
-        text.truncate(body);
-        text.extend([&tail.trim_end().replace('\n', "\n\t"), "\n}\n"]);
-        fs::check_size(text.len() as u64, fs::STATE_LIMIT)
-            .map_err(|error| error.within("once encrypted"))?;
-        let envelope = Envelope::parse(text)?;
-        match envelope.decrypt(&key.key, false) {
-            Ok(_) => {
-                return Ok(Decrypted {
-                    envelope,
-                    record: Some(record),
-                    exact: true,
-                    key: key.key.clone(),
-                });
-            }
-            // Engines keep to their layout, so departures from it are looked for only now.
-            Err(_) if regular => {
-                (record.spacing, regular) = (Spacing::of(plaintext, &record.layout)?, false)
-            }
-            Err(error) => {
-                return Err(error!(
-                    "the encrypted result failed its check, so nothing was written: {error}"
-                ));
-            }
-        }
-        text = envelope.text;
+        envelope = with_metadata(envelope.text, body, &metadata)?;
+        let failure = "the encrypted result failed its check, so nothing was written";
+        envelope.decrypt(&key.key, false).context(failure)?;
     }
+    Ok(Decrypted {
+        envelope,
+        record: Some(record),
+        exact: true,
+        key: key.key.clone(),
+    })
+}
+
+/// Ends the first `body` bytes of a document with its metadata.
+fn with_metadata(mut text: String, body: usize, metadata: &Metadata) -> Result<Envelope> {
+    let tail = serde_json::to_string(metadata).context("cannot encrypt")?;
+    let tail = json::reformat(&tail, &Layout::indented("\t"))?;
+    text.truncate(body);
+    text.extend([&tail.trim_end().replace('\n', "\n\t"), "\n}\n"]);
+    check_size(text.len())?;
+    Envelope::parse(text)
+}
+
+#[inline]
+fn check_size(size: usize) -> Result<()> {
+    fs::check_size(size as u64, fs::STATE_LIMIT).map_err(|error| error.within("once encrypted"))
 }
 
 type Literals = Vec<(usize, String)>;
@@ -153,18 +153,16 @@ fn encrypt_values(
         leaves += 1;
         mac.add(value);
         let out = writer.begin(Kind::String);
-        if let Some(old) = reusable
-            .as_mut()
-            .and_then(|reusable| reusable.take(json::offset(plaintext, token.raw), &path, token))
-        {
+        let offset = json::offset(plaintext, token.raw);
+        let reusable = reusable.as_mut();
+        if let Some(old) = reusable.and_then(|all| all.take(offset, &path, token)) {
             out.extend_from_slice(old.as_bytes());
         } else {
             out.push(b'"');
             cipher.encrypt(out, value, path.aad(), kind)?;
             out.push(b'"');
         }
-        fs::check_size(out.len() as u64, fs::STATE_LIMIT)
-            .map_err(|error| error.within("once encrypted"))?;
+        check_size(out.len())?;
     }
     Ok((writer, mac.finish(), literals))
 }
@@ -237,20 +235,14 @@ impl<'a> Reusable<'a> {
 }
 
 /// A string is the same value however it is escaped.
-fn key<'a>(
-    hasher: &RandomState,
-    owner: &str,
-    path: &Path,
-    token: Token<'a>,
-) -> (u64, Cow<'a, str>) {
+fn key<'a>(by: &RandomState, owner: &str, path: &Path, token: Token<'a>) -> (u64, Cow<'a, str>) {
     let is_string = token.kind == Kind::String;
     let text = is_string.then(|| json::unescape(token.raw));
-    let place = hasher.hash_one((owner, path.aad(), is_string));
+    let place = by.hash_one((owner, path.aad(), is_string));
     (place, text.unwrap_or(token.raw.into()))
 }
 
 fn owner(owners: &Owners, offset: usize) -> &str {
-    owners[..owners.partition_point(|(start, _)| *start <= offset)]
-        .last()
-        .map_or("", |(_, name)| name)
+    let begun = owners.partition_point(|(start, _)| *start <= offset);
+    owners[..begun].last().map_or("", |(_, name)| name)
 }

@@ -37,11 +37,10 @@ pub struct Identities {
 }
 
 pub fn default_key_file() -> Option<PathBuf> {
-    let config = if cfg!(target_os = "macos") {
-        "Library/Application Support"
-    } else {
-        ".config"
-    };
+    let mut config = ".config";
+    if cfg!(target_os = "macos") {
+        config = "Library/Application Support";
+    }
     let named = env::var("XDG_CONFIG_HOME").map(PathBuf::from);
     let dir = named.or_else(|| env::in_home(config))?;
     Some(dir.join("sops/age/keys.txt"))
@@ -55,10 +54,8 @@ fn is_encrypted(content: &[u8]) -> bool {
 impl Identities {
     pub(super) fn unwrap(&self, entries: &[AgeEntry]) -> Option<Share> {
         let at_hand = self.at_hand.get_or_init(|| self.parse_all(false));
-        if let Some(secret) = entries
-            .iter()
-            .find_map(|one| self.unwrap_with(at_hand, one))
-        {
+        let unwrap = |one| self.unwrap_with(at_hand, one);
+        if let Some(secret) = entries.iter().find_map(unwrap) {
             return Some(secret);
         }
         let _terminal = lock(&self.terminal);
@@ -77,9 +74,8 @@ impl Identities {
         let texts = sources.filter_map(|(_, content)| fs::decode(content.to_vec()).ok());
         let mut public = Vec::new();
         for text in texts {
-            for file in
-                words(&text).filter_map(|word| IdentityFile::from_buffer(word.as_bytes()).ok())
-            {
+            let files = words(&text).flat_map(|word| IdentityFile::from_buffer(word.as_bytes()));
+            for file in files {
                 let _ = file.write_recipients_file(&mut public);
             }
         }
@@ -95,20 +91,17 @@ impl Identities {
     /// Why no key served.
     pub(super) fn problems(&self) -> Vec<String> {
         let names = Vec::from_iter(self.sources().iter().map(|(name, _)| name.as_str()));
-        let tried = if names.is_empty() {
-            "no age key was found".into()
-        } else {
-            format!("no age key in {} matches", names.join(" or "))
+        let tried = match names.len() {
+            0 => "no age key was found".into(),
+            _ => format!("no age key in {} matches", names.join(" or ")),
         };
-        std::iter::once(tried)
-            .chain(lock(&self.problems).iter().cloned())
-            .collect()
+        let problems = lock(&self.problems).clone();
+        std::iter::once(tried).chain(problems).collect()
     }
 
     fn noting<T>(&self, result: Result<T>) -> Option<T> {
-        result
-            .map_err(|error| lock(&self.problems).insert(error.message))
-            .ok()
+        let noted = result.map_err(|error| lock(&self.problems).insert(error.message));
+        noted.ok()
     }
 
     fn unwrap_with(&self, keys: &Keys, entry: &AgeEntry) -> Option<Share> {
@@ -161,9 +154,8 @@ impl Identities {
         let key = |word: &str| {
             let file = IdentityFile::from_buffer(word.as_bytes())
                 .map_err(|_| error!("{name} has a line that is not an age key"))?;
-            file.with_callbacks(UiCallbacks)
-                .into_identities()
-                .context(name)
+            let file = file.with_callbacks(UiCallbacks);
+            file.into_identities().context(name)
         };
         let words = words(&text).filter(|word| word.starts_with("AGE-PLUGIN-") == interactive);
         let keys = words.filter_map(|word| self.noting(key(word)));
@@ -183,9 +175,8 @@ impl Identities {
             let named = env::var("SOPS_AGE_SSH_PRIVATE_KEY_FILE").map(PathBuf::from);
             let files = named.into_iter().chain(defaults);
             let command = std::iter::once_with(|| output("SOPS_AGE_SSH_PRIVATE_KEY_CMD")).flatten();
-            let mut sources = files
-                .filter_map(|file| self.noting(read(file)))
-                .chain(command);
+            let files = files.filter_map(|file| self.noting(read(file)));
+            let mut sources = files.chain(command);
             let key = sources.find_map(|source| self.noting(ssh_key(&source, recipient))?);
             Arc::new(key.into_iter().collect())
         })
@@ -193,9 +184,8 @@ impl Identities {
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.lines()
-        .filter(|line| !line.trim_start().starts_with('#'))
-        .flat_map(str::split_whitespace)
+    let lines = text.lines().filter(|it| !it.trim_start().starts_with('#'));
+    lines.flat_map(str::split_whitespace)
 }
 
 fn read(path: PathBuf) -> Result<Source> {
@@ -212,9 +202,8 @@ fn read(path: PathBuf) -> Result<Source> {
 
 fn run(variable: &str, line: &str, recipient: &str) -> Result<Source> {
     let words = shell_words::split(line).context(variable)?;
-    let (program, args) = words
-        .split_first()
-        .ok_or_else(|| error!("{variable} is blank"))?;
+    let blank = || error!("{variable} is blank");
+    let (program, args) = words.split_first().ok_or_else(blank)?;
     let mut command = Command::new(program);
     command.args(args).env("SOPS_AGE_RECIPIENT", recipient);
     command.stdin(Stdio::inherit()).stderr(Stdio::inherit());
@@ -237,9 +226,8 @@ fn ssh_key(
     let text = Zeroizing::new(fs::decode(content.to_vec())?);
     let key = Identity::from_buffer(text.as_bytes(), Some(name.clone()))
         .map_err(|_| error!("{name} is not an SSH private key"))?;
-    if !Recipient::try_from(key.clone())
-        .is_ok_and(|public| recipient.starts_with(&public.to_string()))
-    {
+    let public = Recipient::try_from(key.clone());
+    if !public.is_ok_and(|public| recipient.starts_with(&public.to_string())) {
         return Ok(None);
     }
     let Identity::Encrypted(locked) = key else {
@@ -248,7 +236,6 @@ fn ssh_key(
     let passphrase = UiCallbacks.request_passphrase(&format!("Passphrase for {name}"));
     let passphrase =
         passphrase.ok_or_else(|| error!("{name} needs a passphrase, and there is no terminal"))?;
-    Ok(Some(Box::new(Identity::from(
-        locked.decrypt(passphrase).context(name)?,
-    ))))
+    let key = locked.decrypt(passphrase).context(name)?;
+    Ok(Some(Box::new(Identity::from(key))))
 }

@@ -117,16 +117,15 @@ impl Keyring {
         for recipient in recipients {
             match recipient {
                 Recipient::Age(text) => {
-                    group.age.get_or_insert_default().push(AgeEntry {
-                        enc: wrap_with_age(text, secret)?,
-                        recipient: text.clone(),
-                    });
+                    let (enc, recipient) = (wrap_with_age(text, secret)?, text.clone());
+                    let entry = AgeEntry { enc, recipient };
+                    group.age.get_or_insert_default().push(entry);
                 }
                 Recipient::Transit(key, address) => {
                     let address = address.as_deref().map(Ok);
                     group.hc_vault.get_or_insert_default().push(TransitEntry {
                         created_at: format!("{:.0}", Timestamp::now()),
-                        enc: self.vault.wrap(key, secret)?,
+                        enc: key.wrap(&self.vault, secret)?,
                         engine_path: key.engine.clone(),
                         key_name: key.name.clone(),
                         vault_address: address.unwrap_or(self.vault.stable_address())?.into(),
@@ -139,43 +138,37 @@ impl Keyring {
     }
 
     pub(super) fn unwrap(&self, keys: &Keys) -> Result<DataKey> {
-        self.unwrapped
-            .get(serde_json::to_string(keys).unwrap_or_default(), || {
-                let mut shares = vec![None; keys.groups().len()];
-                let mut vault_failure = None;
-                for use_vault in [false, true] {
-                    for (index, group) in keys.groups().iter().enumerate() {
-                        if shares[index].is_some()
-                            || shares.iter().flatten().count() >= keys.threshold()
-                        {
-                            continue;
-                        }
-                        shares[index] = if use_vault {
-                            let unwrap =
-                                |entry: &TransitEntry| self.vault.unwrap(&entry.key(), &entry.enc);
-                            group.hc_vault.iter().flatten().find_map(|entry| {
-                                unwrap(entry).map_err(|e| vault_failure = Some(e)).ok()
-                            })
-                        } else {
-                            self.identities
-                                .unwrap(group.age.as_deref().unwrap_or_default())
-                        };
-                    }
+        let name = serde_json::to_string(keys).unwrap_or_default();
+        self.unwrapped.get(name, || self.unwrap_anew(keys))
+    }
+
+    fn unwrap_anew(&self, keys: &Keys) -> Result<DataKey> {
+        let (mut shares, mut unopened, mut vault_failure) = (Vec::new(), Vec::new(), None);
+        for group in keys.groups() {
+            if shares.len() < keys.threshold() {
+                let entries = group.age.as_deref().unwrap_or_default();
+                match self.identities.unwrap(entries) {
+                    Some(share) => shares.push(share),
+                    None => unopened.push(group),
                 }
-                let mut shares: Vec<_> = shares.into_iter().flatten().collect();
-                if shares.len() < keys.threshold() {
-                    return Err(self.no_key(keys, shares.len(), vault_failure));
-                }
-                let key = if keys.groups().len() > 1 {
-                    shamir::combine(&shares)
-                } else {
-                    shares.remove(0)
-                };
-                key[..]
-                    .try_into()
-                    .map(Zeroizing::new)
-                    .map_err(|_| error!("the wrapped data key is malformed").corrupt())
-            })
+            }
+        }
+        for group in unopened {
+            if shares.len() < keys.threshold() {
+                let unwrap = |entry: &TransitEntry| entry.key().unwrap(&self.vault, &entry.enc);
+                let mut tries = group.hc_vault.iter().flatten().map(unwrap);
+                shares.extend(tries.find_map(|it| it.map_err(|e| vault_failure = Some(e)).ok()));
+            }
+        }
+        if shares.len() < keys.threshold() {
+            return Err(self.no_key(keys, shares.len(), vault_failure));
+        }
+        let key = match keys.groups().len() {
+            1 => shares.remove(0),
+            _ => shamir::combine(&shares),
+        };
+        let malformed = |_| error!("the wrapped data key is malformed").corrupt();
+        key[..].try_into().map(Zeroizing::new).map_err(malformed)
     }
 
     fn no_key(&self, keys: &Keys, opened: usize, vault_failure: Option<Error>) -> Error {
@@ -189,9 +182,7 @@ impl Keyring {
         let recipients = Recipients::listed(keys).beyond(&Recipients::new(Vec::new(), 0));
         let names = some_of(&recipients, 4);
         let mut cure = format!("set SOPS_AGE_KEY_FILE to the key of a recipient ({names})");
-        let unavailable = vault_failure
-            .as_ref()
-            .is_some_and(|failure| failure.kind == Kind::Unavailable);
+        let unavailable = vault_failure.iter().any(|it| it.kind == Kind::Unavailable);
         if let Some(hint) = vault_failure.and_then(|failure| failure.hint) {
             cure += &format!(", or for Vault: {hint}");
         }
@@ -225,11 +216,10 @@ pub(super) fn age_recipient(text: &str) -> Result<Box<dyn age::Recipient>> {
     }
     let Ok(plugin) = text.parse::<age::plugin::Recipient>() else {
         // It may be a private key pasted in the wrong place.
-        let shown = if text.to_uppercase().contains("AGE-") {
-            "a private key".into()
-        } else {
-            format!("`{:.24}...`", text)
-        };
+        let mut shown = format!("`{text:.24}...`");
+        if text.to_uppercase().contains("AGE-") {
+            shown = "a private key".into();
+        }
         return Err(error!("{shown} is not an age recipient")
             .hint("recipients are public keys, separated by commas"));
     };

@@ -193,16 +193,14 @@ impl Metadata {
             return Ok(None);
         };
         let damaged = || error!("the file's tgstate record is damaged").corrupt();
-        let (plaintext, _) = cipher
-            .decrypt(text, RECORD_AAD.as_bytes())
-            .ok_or_else(damaged)?;
+        let decrypted = cipher.decrypt(text, RECORD_AAD.as_bytes());
+        let (plaintext, _) = decrypted.ok_or_else(damaged)?;
         let record: Value = serde_json::from_slice(plaintext).map_err(|_| damaged())?;
         if record["format"] != RECORD_FORMAT {
             return Err(crate::error::Error::newer_format("the file"));
         }
-        serde_json::from_value(record)
-            .map(Some)
-            .map_err(|_| damaged())
+        let record = serde_json::from_value(record).map_err(|_| damaged())?;
+        Ok(Some(record))
     }
 }
 
@@ -212,9 +210,8 @@ fn last_member(text: &str) -> Option<&str> {
         .filter(|at| !text[..*at].ends_with('\\'))?;
     let rest = text[at + 6..].trim_start().strip_prefix(':')?;
     let value = rest.trim_end().strip_suffix('}')?.trim();
-    json::members(value)
-        .is_ok_and(|members| !members.is_empty())
-        .then_some(value)
+    let has_members = json::members(value).is_ok_and(|members| !members.is_empty());
+    has_members.then_some(value)
 }
 
 pub fn is_encrypted(text: &str) -> bool {

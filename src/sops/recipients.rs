@@ -58,9 +58,8 @@ impl Recipients {
             let age = age.map(|entry| Recipient::Age(entry.recipient.clone()));
             let transit = group.hc_vault.iter().flatten();
             let transit = transit.map(|entry| Recipient::Transit(entry.key(), None));
-            age.chain(transit)
-                .chain(group.foreign().map(Recipient::Foreign))
-                .collect()
+            let foreign = group.foreign().map(Recipient::Foreign);
+            age.chain(transit).chain(foreign).collect()
         };
         Self::new(keys.groups().iter().map(group).collect(), keys.threshold())
     }

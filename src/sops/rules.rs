@@ -97,9 +97,8 @@ impl Rule {
         let given = self.shamir_threshold.filter(is_usable);
         let threshold = given.unwrap_or(groups.len());
         if groups.len() > 1 && !(2..=groups.len()).contains(&threshold) || groups.len() > 255 {
-            return Err(error!(
-                "shamir_threshold must be from 2 to the number of key groups"
-            ));
+            let error = error!("shamir_threshold must be from 2 to the number of key groups");
+            return Err(error);
         }
         Ok(Recipients::new(groups, threshold))
     }
@@ -134,9 +133,8 @@ impl Group {
             recipients.push(Recipient::Age(text));
         }
         for uri in [self.list("hc_vault"), self.list("hc_vault_transit_uri")].concat() {
-            let (address, path) = uri
-                .split_once("/v1/")
-                .ok_or_else(|| error!("`{uri}` is not ADDRESS/v1/ENGINE/keys/NAME"))?;
+            let invalid = || error!("`{uri}` is not ADDRESS/v1/ENGINE/keys/NAME");
+            let (address, path) = uri.split_once("/v1/").ok_or_else(invalid)?;
             let key = TransitKey::parse(path)?;
             recipients.push(Recipient::Transit(key, Some(address.into())));
         }

@@ -24,9 +24,8 @@ pub fn split(secret: &[u8], shares: usize, threshold: usize) -> Result<Vec<Share
     let share = |x: u8| {
         let polynomials = secret.iter().zip(coefficients.chunks(threshold - 1));
         let values = polynomials.map(|(constant, rest)| {
-            rest.iter()
-                .chain([constant])
-                .fold(0, |sum, c| multiply(sum, x) ^ c)
+            let coefficients = rest.iter().chain([constant]);
+            coefficients.fold(0, |sum, c| multiply(sum, x) ^ c)
         });
         Zeroizing::new(values.chain([x]).collect())
     };

@@ -19,11 +19,10 @@ pub fn cache_name(unit: &Path) -> String {
 /// The folders of a cache in which an engine has run for a unit.
 pub fn cache_dirs(cache: &Path, unit: &Path) -> Result<Vec<PathBuf>> {
     // A cache inside the unit has moved with it, so it may hold folders under the names of earlier paths.
-    let start = if cache.starts_with(unit) {
-        (cache.to_owned(), 0)
-    } else {
-        (cache.join(cache_name(unit)), 1)
-    };
+    let mut start = (cache.to_owned(), 0);
+    if !cache.starts_with(unit) {
+        start = (cache.join(cache_name(unit)), 1);
+    }
     let (mut found, mut pending) = (Vec::new(), vec![start]);
     while let Some((dir, depth)) = pending.pop() {
         let entries = fs::list(&dir)?;

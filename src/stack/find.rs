@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use globset::{GlobBuilder, GlobSet};
 
-use super::{STATE_FILE, Stack, WORKSPACE_DIR};
+use super::{STATE_FILE, Stack, WORKSPACE_DIR, locate};
 use crate::error::{Context, Result};
 use crate::fs;
 use crate::git::Ignore;
-use crate::hcl::{self, CONFIG_NAMES, Loader};
+use crate::hcl::{self, CONFIG_NAMES, Loader, module};
 
 /// A folder with one of these entries is another project.
 const BOUNDARIES: [&str; 2] = [".git", crate::config::FILE];
@@ -58,9 +58,8 @@ impl Folder {
 
 pub(super) fn globs<S: AsRef<str>>(patterns: &[S]) -> Result<GlobSet> {
     let glob = |pattern: &S| {
-        GlobBuilder::new(pattern.as_ref().trim_end_matches('/'))
-            .literal_separator(true)
-            .build()
+        let pattern = pattern.as_ref().trim_end_matches('/');
+        GlobBuilder::new(pattern).literal_separator(true).build()
     };
     let globs: Result<Vec<_>, _> = patterns.iter().map(glob).collect();
     globs.and_then(GlobSet::new).context("invalid pattern")
@@ -129,13 +128,11 @@ impl Finder {
             return Ok(());
         }
         below.retain(|dir| {
-            !fs::name(dir).starts_with('.')
-                && enter(dir)
-                && self.ignore.own_rule(dir, true).is_none()
+            let is_visible = !fs::name(dir).starts_with('.');
+            is_visible && enter(dir) && self.ignore.own_rule(dir, true).is_none()
         });
-        below
-            .iter()
-            .try_for_each(|dir| self.walk_where(dir, enter, visit))
+        let walk = |dir: &PathBuf| self.walk_where(dir, enter, visit);
+        below.iter().try_for_each(walk)
     }
 
     /// Every folder that holds HCL, sorted.
@@ -171,7 +168,7 @@ impl Finder {
         }
         let Some(config) = &folder.config else {
             let declares_backend =
-                || !matches!(self.module_backend(&folder.module_files), Ok(None));
+                || !matches!(locate::module_backend(self, &folder.module_files), Ok(None));
             return !folder.module_files.is_empty()
                 && (folder.has_state
                     || declares_backend() && !self.called().contains(&folder.dir));
@@ -189,8 +186,9 @@ impl Finder {
 
     /// The files that some configuration includes.
     fn included(&self) -> &HashSet<PathBuf> {
-        let includes =
-            |(_, config): (_, &PathBuf)| self.loader.includes(config).unwrap_or_default();
+        let includes = |(_, config): (_, &PathBuf)| {
+            hcl::included_files(&self.loader, config).unwrap_or_default()
+        };
         self.included
             .get_or_init(|| self.configs().flat_map(includes).collect())
     }
@@ -199,11 +197,12 @@ impl Finder {
     fn called(&self) -> &HashSet<PathBuf> {
         self.called.get_or_init(|| {
             let source = |(folder, config): (&Folder, &PathBuf)| {
-                super::locate::local_source(&folder.dir, &self.loader.render(config).ok()?).ok()?
+                super::locate::local_source(&folder.dir, &hcl::render(&self.loader, config).ok()?)
+                    .ok()?
             };
             let folders = self.candidates().unwrap_or_default().iter();
             let files = folders.flat_map(|folder| &folder.module_files);
-            let children = files.flat_map(|file| self.loader.module_sources(file));
+            let children = files.flat_map(|file| module::module_sources(&self.loader, file));
             self.configs().filter_map(source).chain(children).collect()
         })
     }

@@ -2,8 +2,8 @@
 
 mod cache;
 mod find;
-mod locate;
-mod select;
+pub mod locate;
+pub mod select;
 mod target;
 
 use std::path::{Path, PathBuf};

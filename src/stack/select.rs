@@ -4,161 +4,159 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::find::{Folder, globs};
-use super::{Finder, Stack};
+use super::{Finder, Stack, locate};
 use crate::error::{Error, Result, error, some_of};
 use crate::{fs, threads};
 
-impl Finder {
-    /// The stacks that `patterns` name. With none: the stack that holds `cwd`, else every stack below it.
-    pub fn select(&self, cwd: &Path, patterns: &[String]) -> Result<Vec<Arc<Stack>>> {
-        let mut folders = Vec::new();
-        if patterns.is_empty() {
-            folders = self.around(cwd)?;
-        }
-        for pattern in patterns {
-            folders.extend(self.matching(cwd, pattern)?);
-        }
-        if folders.is_empty() {
-            return Err(error!("there is no stack in or below {}", cwd.display()).hint(
-                "a stack is a folder with a terragrunt.hcl, or a root module with a backend block or a local state",
-            ));
-        }
-        folders.sort_by(|a, b| a.dir.as_os_str().cmp(b.dir.as_os_str()));
-        folders.dedup_by(|a, b| a.dir == b.dir);
-        Ok(self.locate_all(&folders, true))
+/// The stacks that `patterns` name. With none: the stack that holds `cwd`, else every stack below it.
+pub fn select(finder: &Finder, cwd: &Path, patterns: &[String]) -> Result<Vec<Arc<Stack>>> {
+    let mut folders = Vec::new();
+    if patterns.is_empty() {
+        folders = around(finder, cwd)?;
     }
-
-    /// Every stack in or below a folder. Without `ask_terragrunt`, one that needs it has an unknown backend.
-    pub fn below(&self, dir: &Path, ask_terragrunt: bool) -> Result<Vec<Arc<Stack>>> {
-        Ok(self.locate_all(&self.folders_below(dir)?, ask_terragrunt))
+    for pattern in patterns {
+        folders.extend(matching(finder, cwd, pattern)?);
     }
+    if folders.is_empty() {
+        return Err(error!("there is no stack in or below {}", cwd.display()).hint(
+            "a stack is a folder with a terragrunt.hcl, or a root module with a backend block or a local state",
+        ));
+    }
+    folders.sort_by(|a, b| a.dir.as_os_str().cmp(b.dir.as_os_str()));
+    folders.dedup_by(|a, b| a.dir == b.dir);
+    Ok(locate_all(finder, &folders, true))
+}
 
-    /// The stack in exactly this folder, if it is one.
-    pub fn at(&self, dir: &Path) -> Result<Option<Arc<Stack>>> {
+/// Every stack in or below a folder. Without `ask_terragrunt`, one that needs it has an unknown backend.
+pub fn below(finder: &Finder, dir: &Path, ask_terragrunt: bool) -> Result<Vec<Arc<Stack>>> {
+    let folders = folders_below(finder, dir)?;
+    Ok(locate_all(finder, &folders, ask_terragrunt))
+}
+
+/// The stack in exactly this folder, if it is one.
+pub fn at(finder: &Finder, dir: &Path) -> Result<Option<Arc<Stack>>> {
+    let folder = Folder::read(dir)?;
+    Ok(finder
+        .is_stack(&folder)
+        .then(|| locate::locate(finder, &folder, true)))
+}
+
+pub fn holding(finder: &Finder, dir: &Path) -> Result<Option<Arc<Stack>>> {
+    Ok(folder_holding(finder, dir)?.map(|folder| locate::locate(finder, &folder, true)))
+}
+
+/// The paths of all stacks, which takes no evaluation of their backends.
+fn paths(finder: &Finder) -> Result<Vec<String>> {
+    let path = |folder: &Folder| fs::relative(&finder.root, &folder.dir);
+    let folders = folders_below(finder, &finder.root)?;
+    Ok(folders.iter().map(path).collect())
+}
+
+fn locate_all(finder: &Finder, folders: &[Folder], ask_terragrunt: bool) -> Vec<Arc<Stack>> {
+    threads::compute(folders, |folder| {
+        locate::locate(finder, folder, ask_terragrunt)
+    })
+}
+
+fn folders_below(finder: &Finder, dir: &Path) -> Result<Vec<Folder>> {
+    stacks_where(finder, |folder| folder.dir.starts_with(dir))
+}
+
+fn stacks_where(finder: &Finder, wanted: impl Fn(&Folder) -> bool) -> Result<Vec<Folder>> {
+    let folders = Vec::from_iter(finder.candidates()?.iter().filter(|one| wanted(one)));
+    let stacks = threads::compute(&folders, |folder| {
+        finder.is_stack(folder).then(|| (*folder).clone())
+    });
+    Ok(stacks.into_iter().flatten().collect())
+}
+
+fn folder_holding(finder: &Finder, dir: &Path) -> Result<Option<Folder>> {
+    // Terragrunt's cache holds copies of the stack's own files.
+    let hidden = |dir: &Path| {
+        fs::relative(&finder.root, dir)
+            .split('/')
+            .any(|name| name.len() > 1 && name.starts_with('.'))
+    };
+    let inside = dir
+        .ancestors()
+        .take_while(|dir| dir.starts_with(&finder.root));
+    for dir in inside.filter(|dir| !hidden(dir)) {
         let folder = Folder::read(dir)?;
-        Ok(self.is_stack(&folder).then(|| self.locate(&folder, true)))
+        if finder.is_stack(&folder) {
+            return Ok(Some(folder));
+        }
     }
+    Ok(None)
+}
 
-    pub fn holding(&self, dir: &Path) -> Result<Option<Arc<Stack>>> {
-        Ok(self
-            .folder_holding(dir)?
-            .map(|folder| self.locate(&folder, true)))
+fn around(finder: &Finder, dir: &Path) -> Result<Vec<Folder>> {
+    folder_holding(finder, dir)?
+        .map_or_else(|| folders_below(finder, dir), |folder| Ok(vec![folder]))
+}
+
+fn matching(finder: &Finder, cwd: &Path, pattern: &str) -> Result<Vec<Folder>> {
+    if pattern.is_empty() {
+        return Err(no_match(finder, pattern, &[])?);
     }
-
-    /// The paths of all stacks, which takes no evaluation of their backends.
-    fn paths(&self) -> Result<Vec<String>> {
-        let path = |folder: &Folder| fs::relative(&self.root, &folder.dir);
-        Ok(self.folders_below(&self.root)?.iter().map(path).collect())
+    let paths = [cwd, &finder.root].map(|base| fs::resolve(&base.join(pattern)));
+    let is_inside = |dir: &&PathBuf| dir.starts_with(&finder.root) && dir.is_dir();
+    let dirs: Vec<_> = paths.iter().filter(is_inside).collect();
+    for dir in &dirs {
+        let folder = Folder::read(dir)?;
+        if finder.is_stack(&folder) {
+            return Ok(vec![folder]);
+        }
     }
-
-    fn locate_all(&self, folders: &[Folder], ask_terragrunt: bool) -> Vec<Arc<Stack>> {
-        threads::compute(folders, |folder| self.locate(folder, ask_terragrunt))
+    let name = pattern.trim_end_matches('/');
+    let mut found = match name {
+        "" => Vec::new(),
+        name => finder.candidates_named(name)?,
+    };
+    found.retain(|folder| finder.is_stack(folder));
+    // Some file systems report two links for every folder.
+    if found.is_empty() {
+        let is_named = |folder: &Folder| !name.is_empty() && folder.dir.ends_with(name);
+        found = stacks_where(finder, is_named)?;
     }
-
-    fn folders_below(&self, dir: &Path) -> Result<Vec<Folder>> {
-        self.stacks_where(|folder| folder.dir.starts_with(dir))
+    if found.len() > 1 {
+        let paths = Vec::from_iter(found.iter().map(|one| fs::relative(&finder.root, &one.dir)));
+        return Err(error!("`{pattern}` is ambiguous: {}", some_of(&paths, 8))
+            .hint("give the stack's path"));
     }
-
-    fn stacks_where(&self, wanted: impl Fn(&Folder) -> bool) -> Result<Vec<Folder>> {
-        let folders = Vec::from_iter(self.candidates()?.iter().filter(|one| wanted(one)));
-        let stacks = threads::compute(&folders, |folder| {
-            self.is_stack(folder).then(|| (*folder).clone())
-        });
-        Ok(stacks.into_iter().flatten().collect())
+    if let (true, Some(dir)) = (found.is_empty(), dirs.first()) {
+        found = folders_below(finder, dir)?;
     }
-
-    fn folder_holding(&self, dir: &Path) -> Result<Option<Folder>> {
-        // Terragrunt's cache holds copies of the stack's own files.
-        let hidden = |dir: &Path| {
-            fs::relative(&self.root, dir)
-                .split('/')
-                .any(|name| name.len() > 1 && name.starts_with('.'))
+    if found.is_empty() && pattern.contains(['*', '?', '[', '{']) {
+        let glob = globs(&[pattern.trim_start_matches("./")])?;
+        let matches = |dir: &Path| {
+            let mut bases = [cwd, &finder.root, fs::parent(dir)].into_iter();
+            bases.any(|base| glob.is_match(fs::relative(base, dir)))
         };
-        let inside = dir
-            .ancestors()
-            .take_while(|dir| dir.starts_with(&self.root));
-        for dir in inside.filter(|dir| !hidden(dir)) {
-            let folder = Folder::read(dir)?;
-            if self.is_stack(&folder) {
-                return Ok(Some(folder));
-            }
-        }
-        Ok(None)
+        found = stacks_where(finder, |folder| matches(&folder.dir))?;
     }
+    if found.is_empty() {
+        return Err(no_match(finder, pattern, &dirs)?);
+    }
+    Ok(found)
+}
 
-    fn around(&self, dir: &Path) -> Result<Vec<Folder>> {
-        self.folder_holding(dir)?
-            .map_or_else(|| self.folders_below(dir), |folder| Ok(vec![folder]))
+fn no_match(finder: &Finder, pattern: &str, dirs: &[&PathBuf]) -> Result<Error> {
+    let all = finder.candidates()?.iter().map(|folder| &folder.dir);
+    let mut named = all
+        .filter(|dir| dir.ends_with(pattern))
+        .chain(dirs.iter().copied());
+    if named.any(|dir| finder.is_excluded(dir)) {
+        return Ok(error!(
+            "`{pattern}` is left out by `exclude` in the settings"
+        ));
     }
-
-    fn matching(&self, cwd: &Path, pattern: &str) -> Result<Vec<Folder>> {
-        if pattern.is_empty() {
-            return Err(self.no_match(pattern, &[])?);
-        }
-        let paths = [cwd, &self.root].map(|base| fs::resolve(&base.join(pattern)));
-        let is_inside = |dir: &&PathBuf| dir.starts_with(&self.root) && dir.is_dir();
-        let dirs: Vec<_> = paths.iter().filter(is_inside).collect();
-        for dir in &dirs {
-            let folder = Folder::read(dir)?;
-            if self.is_stack(&folder) {
-                return Ok(vec![folder]);
-            }
-        }
-        let name = pattern.trim_end_matches('/');
-        let mut found = if name.is_empty() {
-            Vec::new()
-        } else {
-            self.candidates_named(name)?
-        };
-        found.retain(|folder| self.is_stack(folder));
-        // Some file systems report two links for every folder.
-        if found.is_empty() {
-            found = self.stacks_where(|folder| !name.is_empty() && folder.dir.ends_with(name))?;
-        }
-        if found.len() > 1 {
-            let paths = Vec::from_iter(found.iter().map(|one| fs::relative(&self.root, &one.dir)));
-            return Err(error!("`{pattern}` is ambiguous: {}", some_of(&paths, 8))
-                .hint("give the stack's path"));
-        }
-        if found.is_empty()
-            && let Some(dir) = dirs.first()
-        {
-            found = self.folders_below(dir)?;
-        }
-        if found.is_empty() && pattern.contains(['*', '?', '[', '{']) {
-            let glob = globs(&[pattern.trim_start_matches("./")])?;
-            let matches = |dir: &Path| {
-                [cwd, &self.root, fs::parent(dir)]
-                    .iter()
-                    .any(|base| glob.is_match(fs::relative(base, dir)))
-            };
-            found = self.stacks_where(|folder| matches(&folder.dir))?;
-        }
-        if found.is_empty() {
-            Err(self.no_match(pattern, &dirs)?)
-        } else {
-            Ok(found)
-        }
+    let mut paths = paths(finder)?;
+    let distance = |text: &str| strsim::damerau_levenshtein(text, pattern);
+    paths.sort_by_cached_key(|path| distance(path).min(distance(fs::name(Path::new(path)))));
+    paths.truncate(3);
+    let error = error!("no stack matches `{pattern}`");
+    if paths.is_empty() {
+        return Ok(error);
     }
-
-    fn no_match(&self, pattern: &str, dirs: &[&PathBuf]) -> Result<Error> {
-        let all = self.candidates()?.iter().map(|folder| &folder.dir);
-        let mut named = all
-            .filter(|dir| dir.ends_with(pattern))
-            .chain(dirs.iter().copied());
-        if named.any(|dir| self.is_excluded(dir)) {
-            return Ok(error!(
-                "`{pattern}` is left out by `exclude` in the settings"
-            ));
-        }
-        let mut paths = self.paths()?;
-        let distance = |text: &str| strsim::damerau_levenshtein(text, pattern);
-        paths.sort_by_cached_key(|path| distance(path).min(distance(fs::name(Path::new(path)))));
-        paths.truncate(3);
-        let error = error!("no stack matches `{pattern}`");
-        if paths.is_empty() {
-            return Ok(error);
-        }
-        Ok(error.hint(format!("the nearest are {}", paths.join(", "))))
-    }
+    Ok(error.hint(format!("the nearest are {}", paths.join(", "))))
 }

@@ -117,9 +117,8 @@ fn plain(value: &str) -> String {
 
 fn leaves(text: &str) -> BTreeMap<Path, &str> {
     fn collect<'a>(text: &'a str, path: &mut Path, leaves: &mut BTreeMap<Path, &'a str>) {
-        let keyed = members(Some(text))
-            .into_iter()
-            .map(|(key, value)| (Step::Key(key.into()), value));
+        let keyed = members(Some(text)).into_iter();
+        let keyed = keyed.map(|(key, value)| (Step::Key(key.into()), value));
         let indexed = (0..).map(Step::Index).zip(items(Some(text)));
         let children: Vec<_> = keyed.chain(indexed).collect();
         if children.is_empty() {
@@ -181,9 +180,8 @@ fn secrets(text: &str) -> Vec<String> {
         return Vec::new();
     }
     let leaves = leaves(text);
-    let marked = leaves
-        .into_iter()
-        .filter(|(path, _)| marks.iter().any(|mark| covers(mark, path).is_some()));
+    let is_marked = |path: &Path| marks.iter().any(|mark| covers(mark, path).is_some());
+    let marked = leaves.into_iter().filter(|(path, _)| is_marked(path));
     let is_text = |value: &&str| value.starts_with(|c: char| c == '"' || c.is_ascii_digit());
     let values = marked.map(|(_, value)| value);
     values.filter(is_text).map(plain).collect()

@@ -54,11 +54,8 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
         return Ok(Merged::Conflicts(merger.conflicts));
     }
     let serial = ours.serial.max(theirs.serial).saturating_add(1).to_string();
-    let replaced = [
-        ("serial", serial),
-        ("outputs", object(&named, &[])),
-        ("resources", resources),
-    ];
+    let (serial, outputs) = (("serial", serial), ("outputs", object(&named, &[])));
+    let replaced = [serial, outputs, ("resources", resources)];
     let text = object(&our_parts.root, &replaced);
     let mut merged = State::parse(json::reformat(&text, &Layout::detect(ours.text()))?)?;
     merged.add_parent(ours);
@@ -154,9 +151,8 @@ fn object(members: &Members<'_>, replaced: &[(&str, String)]) -> String {
         let new = replaced.iter().find(|(name, _)| name == key);
         (key.as_ref(), new.map_or(*value, |(_, value)| value))
     });
-    let added = replaced
-        .iter()
-        .filter(|(name, _)| json::get(members, name).is_none());
+    let is_new = |name: &str| json::get(members, name).is_none();
+    let added = replaced.iter().filter(|(name, _)| is_new(name));
     let member = |(key, value): (&str, &str)| format!("{}:{value}", serde_json::Value::from(key));
     let added = added.map(|(name, value)| (*name, value.as_str()));
     let all: Vec<_> = kept.chain(added).map(member).collect();

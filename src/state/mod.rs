@@ -47,9 +47,8 @@ impl State {
             return invalid("it has a `sops` key, so it is already encrypted");
         }
         let opaque = has("encrypted_data") && has("encryption_version");
-        if !opaque
-            && json::get(&root, "version").is_none_or(|version| version.parse::<u64>().is_err())
-        {
+        let version = json::get(&root, "version").unwrap_or_default();
+        if !opaque && version.parse::<u64>().is_err() {
             return invalid("it has no format `version`");
         }
         if !opaque && !["resources", "modules", "lineage"].into_iter().any(has) {
@@ -63,9 +62,7 @@ impl State {
         else {
             return invalid("its serial is not a whole number");
         };
-        let lineage = json::get_string(&root, "lineage")
-            .unwrap_or_default()
-            .into_owned();
+        let lineage = String::from(json::get_string(&root, "lineage").unwrap_or_default());
         Ok(Self {
             text: text.into(),
             lineage,
@@ -129,9 +126,8 @@ impl State {
         };
         let as_f64 = self.rounded || other.rounded;
         let is_equal = || json::equal_members(content(&self.text), content(&other.text), as_f64);
-        self.serial == other.serial
-            && self.lineage == other.lineage
-            && (self.text == other.text || is_equal())
+        let is_same_serial = self.serial == other.serial && self.lineage == other.lineage;
+        is_same_serial && (self.text == other.text || is_equal())
     }
 
     pub fn add_parent(&mut self, parent: &Self) {

@@ -110,16 +110,13 @@ impl<'a> Parts<'a> {
     }
 
     pub fn instances(&self) -> impl Iterator<Item = &Item<'a>> {
-        self.resources
-            .iter()
-            .flat_map(|resource| &resource.instances)
+        self.resources.iter().flat_map(|each| &each.instances)
     }
 
     /// The instances and outputs, if there is a state.
     pub fn by_address(parts: Option<&Self>) -> BTreeMap<&str, &str> {
-        let all = parts
-            .into_iter()
-            .flat_map(|parts| parts.instances().chain(&parts.outputs));
+        let parts = parts.into_iter();
+        let all = parts.flat_map(|parts| parts.instances().chain(&parts.outputs));
         all.map(|item| (&*item.address, item.text)).collect()
     }
 

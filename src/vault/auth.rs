@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::http::header;
 use super::{Failure, Vault, raw};
@@ -17,38 +17,39 @@ use crate::threads::lock;
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 const LOOKUP: &str = "auth/token/lookup-self";
 
-pub enum Login {
-    /// The kubernetes and jwt methods. With no file, the JWT is in a variable.
-    Jwt {
-        mount: String,
-        role: Option<String>,
-        file: Option<PathBuf>,
-    },
-    AppRole {
-        mount: String,
-    },
+pub struct Login {
+    pub settings: config::Login,
+    pub root: PathBuf,
 }
 
 impl Login {
-    pub fn new(settings: &config::Login, root: &Path) -> Self {
-        let mount = |default: &str| settings.mount.clone().unwrap_or_else(|| default.into());
-        let role = settings.role.clone();
-        let file = settings.jwt_file.as_ref().map(|file| root.join(file));
-        match settings.method {
-            Method::Approle => Self::AppRole {
-                mount: mount("approle"),
-            },
-            Method::Jwt => Self::Jwt {
-                mount: mount("jwt"),
-                role,
-                file,
-            },
-            Method::Kubernetes => Self::Jwt {
-                mount: mount("kubernetes"),
-                role,
-                file: file.or(Some(SERVICE_ACCOUNT_TOKEN.into())),
-            },
-        }
+    /// The path to write to, and the body.
+    fn request(&self) -> Result<(String, Value)> {
+        let settings = &self.settings;
+        let unset = |name| error!("the Vault login needs {name}, which is not set");
+        let required = |name| env::var(name).ok_or_else(|| unset(name));
+        let with_jwt = |default: Option<&str>| {
+            let file = settings.jwt_file.as_ref().map(|file| self.root.join(file));
+            let jwt = match (
+                file.or(default.map(PathBuf::from)),
+                env::var("VAULT_ID_TOKEN"),
+            ) {
+                (Some(file), _) => fs::read_required(&file).context("the Vault login's JWT")?,
+                (None, Some(jwt)) => jwt.into(),
+                (None, None) => required("VAULT_JWT")?.into(),
+            };
+            Result::<_>::Ok(json!({ "role": settings.role, "jwt": jwt.trim() }))
+        };
+        let (method, body) = match settings.method {
+            Method::Jwt => ("jwt", with_jwt(None)?),
+            Method::Kubernetes => ("kubernetes", with_jwt(Some(SERVICE_ACCOUNT_TOKEN))?),
+            Method::Approle => {
+                let (role, secret) = (required("VAULT_ROLE_ID")?, env::var("VAULT_SECRET_ID"));
+                ("approle", json!({ "role_id": role, "secret_id": secret }))
+            }
+        };
+        let mount = settings.mount.as_deref().unwrap_or(method);
+        Ok((format!("auth/{}/login", mount.trim_matches('/')), body))
     }
 }
 
@@ -58,119 +59,91 @@ pub(super) struct Token {
     from_login: bool,
 }
 
-impl Vault {
-    pub(super) fn token(&self) -> Result<Option<Secret>> {
-        let mut token = lock(&self.token);
-        if token.is_none() {
-            *token = Some(match (stored_token()?, &self.login) {
-                (None, Some(login)) => self.log_in(login)?,
-                (secret, _) => Token {
-                    secret,
-                    from_login: false,
-                },
-            });
-        }
-        Ok(token.as_ref().and_then(|token| token.secret.clone()))
-    }
-
-    /// After a denial: logs in if the token itself is no good, and tells whether there is now another one to try.
-    pub(super) fn replace_invalid(&self, denied: Option<&Secret>) -> Result<bool> {
-        let Some(login) = &self.login else {
-            return Ok(false);
-        };
-        let mut token = lock(&self.token);
-        if let Some(token) = &*token
-            && token.secret.as_ref() != denied
-        {
-            return Ok(true);
-        }
-        let invalid = matches!(
-            self.send(denied, LOOKUP, &async |client| raw(client, LOOKUP, None)
-                .await),
-            Err(Failure::Status(403, _))
-        );
-        if invalid {
-            *token = Some(self.log_in(login)?);
-        }
-        Ok(invalid)
-    }
-
-    fn log_in(&self, login: &Login) -> Result<Token> {
-        let required = |name| {
-            env::var(name).ok_or_else(|| error!("the Vault login needs {name}, which is not set"))
-        };
-        let (mount, body) = match login {
-            Login::AppRole { mount } => (
-                mount,
-                json!({ "role_id": required("VAULT_ROLE_ID")?, "secret_id": env::var("VAULT_SECRET_ID") }),
-            ),
-            Login::Jwt { mount, role, file } => {
-                let jwt = match file {
-                    Some(file) => fs::read_required(file)
-                        .map_err(|error| error.within("the Vault login's JWT"))?,
-                    None => env::var("VAULT_ID_TOKEN")
-                        .map_or_else(|| required("VAULT_JWT"), Ok)?
-                        .into(),
-                };
-                (mount, json!({ "role": role, "jwt": jwt.trim() }))
-            }
-        };
-        let path = format!("auth/{}/login", mount.trim_matches('/'));
-        let answer = self.send(None, &path, &async |client| {
-            raw(client, &path, Some(body.clone())).await
+pub(super) fn token(vault: &Vault) -> Result<Option<Secret>> {
+    let mut token = lock(&vault.token);
+    if token.is_none() {
+        *token = Some(match (stored_token()?, &vault.login) {
+            (None, Some(login)) => log_in(vault, login)?,
+            (secret, _) => Token {
+                secret,
+                from_login: false,
+            },
         });
-        let answer = answer.map_err(|failure| match failure {
-            Failure::Status(_, reason) => error!("Vault refused the login at {path}: {reason}")
-                .hint("check `vault.login` in .tgstate.yaml, and that the role is bound to this identity"),
-            Failure::Other(error) => error,
-        })?;
-        let token = answer["auth"]["client_token"]
-            .as_str()
-            .ok_or_else(|| error!("the login at {path} gave no token"))?;
-        Ok(Token {
-            secret: Some(Secret::new(header(token, "the login's token")?)),
-            from_login: true,
-        })
     }
+    Ok(token.as_ref().and_then(|token| token.secret.clone()))
+}
 
-    /// Makes sure of a valid token, and returns the time left to it if it can be renewed.
-    pub fn check_token(&self) -> Result<Option<Duration>> {
-        let data =
-            self.request(LOOKUP, None)
-                .map_err(|failure| match failure {
-                    Failure::Status(403, _) => error!("the Vault token is invalid or has expired")
-                        .hint("run `vault login`"),
-                    failure => failure.explain("read", LOOKUP),
-                })?;
-        if data["data"]["renewable"] != true {
-            return Ok(None);
+/// After a denial: logs in if the token itself is no good, and tells whether there is now another one to try.
+pub(super) fn replace_invalid(vault: &Vault, denied: Option<&Secret>) -> Result<bool> {
+    let Some(login) = &vault.login else {
+        return Ok(false);
+    };
+    let mut token = lock(&vault.token);
+    if let Some(token) = &*token
+        && token.secret.as_ref() != denied
+    {
+        return Ok(true);
+    }
+    let lookup = async |client: &_| raw(client, LOOKUP, None).await;
+    let answer = vault.send(denied, LOOKUP, &lookup);
+    let invalid = matches!(answer, Err(Failure::Status(403, _)));
+    if invalid {
+        *token = Some(log_in(vault, login)?);
+    }
+    Ok(invalid)
+}
+
+fn log_in(vault: &Vault, login: &Login) -> Result<Token> {
+    let (path, body) = login.request()?;
+    let answer = vault.send(None, &path, &async |client| {
+        raw(client, &path, Some(body.clone())).await
+    });
+    let answer = answer.map_err(|failure| match failure {
+        Failure::Status(_, reason) => error!("Vault refused the login at {path}: {reason}").hint(
+            "check `vault.login` in .tgstate.yaml, and that the role is bound to this identity",
+        ),
+        Failure::Other(error) => error,
+    })?;
+    let token = answer["auth"]["client_token"].as_str();
+    let token = token.ok_or_else(|| error!("the login at {path} gave no token"))?;
+    Ok(Token {
+        secret: Some(Secret::new(header(token, "the login's token")?)),
+        from_login: true,
+    })
+}
+
+/// Makes sure of a valid token, and returns the time left to it if it can be renewed.
+pub fn check_token(vault: &Vault) -> Result<Option<Duration>> {
+    let data = match vault.request(LOOKUP, None) {
+        Err(Failure::Status(403, _)) => {
+            let error = error!("the Vault token is invalid or has expired");
+            return Err(error.hint("run `vault login`"));
         }
-        Ok(data["data"]["ttl"].as_u64().map(Duration::from_secs))
+        answer => answer.map_err(|failure| failure.explain("read", LOOKUP))?,
+    };
+    if data["data"]["renewable"] != true {
+        return Ok(None);
     }
+    Ok(data["data"]["ttl"].as_u64().map(Duration::from_secs))
+}
 
-    /// Extends the token, and returns the time left to it.
-    pub fn renew_token(&self) -> Result<Duration> {
-        let path = "auth/token/renew-self";
-        let answer = self
-            .request(path, Some(json!({})))
-            .map_err(|failure| failure.explain("update", path))?;
-        let seconds = answer["auth"]["lease_duration"].as_u64();
-        Ok(Duration::from_secs(seconds.unwrap_or_default()))
-    }
+/// Extends the token, and returns the time left to it.
+pub fn renew_token(vault: &Vault) -> Result<Duration> {
+    let answer = vault.update("auth/token/renew-self", json!({}))?;
+    let seconds = answer["auth"]["lease_duration"].as_u64();
+    Ok(Duration::from_secs(seconds.unwrap_or_default()))
+}
 
-    /// Whether any request has needed a token.
-    pub fn in_use(&self) -> bool {
-        lock(&self.token).is_some()
-    }
+/// Whether any request has needed a token.
+pub fn in_use(vault: &Vault) -> bool {
+    lock(&vault.token).is_some()
+}
 
-    /// The token that a login gave, which no other program could find.
-    pub fn login_token(&self) -> Option<Secret> {
-        lock(&self.token)
-            .as_ref()
-            .filter(|token| token.from_login)?
-            .secret
-            .clone()
-    }
+/// The token that a login gave, which no other program could find.
+pub fn login_token(vault: &Vault) -> Option<Secret> {
+    let token = lock(&vault.token);
+    let token = token.as_ref().filter(|token| token.from_login);
+    token?.secret.clone()
 }
 
 fn stored_token() -> Result<Option<Secret>> {

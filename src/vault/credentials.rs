@@ -18,80 +18,64 @@ pub struct Credentials {
     fetched_again: bool,
 }
 
-impl Vault {
-    /// The login at `path`. If the database has just rejected its password, it may have been rotated, and is fetched
-    /// once more.
-    pub fn credentials(&self, path: &str, rejected: Option<&Secret>) -> Result<Credentials> {
-        let mut cached = lock(&self.credentials);
-        let stale = matches!(&*cached, Some(Ok(known)) if Some(&known.password) == rejected && !known.fetched_again);
-        if stale {
-            *cached = None;
-        }
-        cached
-            .get_or_insert_with(|| self.fetch(path.trim_matches('/'), stale))
-            .clone()
+/// The login at `path`. If the database has just rejected its password, it may have been rotated, and is fetched
+/// once more.
+pub fn credentials(vault: &Vault, path: &str, rejected: Option<&Secret>) -> Result<Credentials> {
+    let mut cached = lock(&vault.credentials);
+    let stale = matches!(&*cached, Some(Ok(known)) if Some(&known.password) == rejected && !known.fetched_again);
+    if stale {
+        *cached = None;
     }
+    let fetch = || fetch(vault, path.trim_matches('/'), stale);
+    let fetched = cached.get_or_insert_with(fetch).clone();
+    fetched.map_err(|error| error.within("cannot get the database credentials"))
+}
 
-    fn api_path(&self, path: &str) -> Result<(String, bool)> {
-        let from_database = matches!(path.rsplit('/').nth(1), Some("creds" | "static-creds"))
-            && path.starts_with("database/");
-        if from_database {
-            Ok((path.into(), false))
-        } else {
-            self.secret_path(path)
-        }
+fn api_path(vault: &Vault, path: &str) -> Result<(String, bool)> {
+    let is_login = matches!(path.rsplit('/').nth(1), Some("creds" | "static-creds"));
+    if is_login && path.starts_with("database/") {
+        return Ok((path.into(), false));
     }
+    vault.secret_path(path)
+}
 
-    fn fetch(&self, path: &str, fetched_again: bool) -> Result<Credentials> {
-        let read = || {
-            let (path, versioned) = self.api_path(path)?;
-            let answer = self.request(&path, None).map_err(|failure| match failure {
-                Failure::Status(400, _) => failure
-                    .explain("read", &path)
-                    .hint("check `postgres.vault_credentials`"),
-                failure => failure.explain("read", &path),
-            })?;
-            let outer = &answer["data"];
-            let data = if versioned { &outer["data"] } else { outer };
-            let field = |name| {
-                data[name]
-                    .as_str()
-                    .ok_or_else(|| error!("the secret at {path} has no `{name}` field"))
-            };
-            let id = answer["lease_id"].as_str().map(String::from);
-            let lasts = answer["lease_duration"].as_u64().map(Duration::from_secs);
-            let renewable = answer["renewable"] == true;
-            let lease = if renewable { id.zip(lasts) } else { None };
-            Ok(Credentials {
-                username: field("username")?.into(),
-                password: Secret::new(field("password")?),
-                lease,
-                fetched_again,
-            })
-        };
-        read().map_err(|error: crate::error::Error| {
-            error.within("cannot get the database credentials")
-        })
-    }
+fn fetch(vault: &Vault, path: &str, fetched_again: bool) -> Result<Credentials> {
+    let (path, versioned) = api_path(vault, path)?;
+    let hint = "check `postgres.vault_credentials`";
+    let answer = vault
+        .request(&path, None)
+        .map_err(|failure| match failure {
+            Failure::Status(400, _) => failure.explain("read", &path).hint(hint),
+            failure => failure.explain("read", &path),
+        })?;
+    let outer = &answer["data"];
+    let data = if versioned { &outer["data"] } else { outer };
+    let lacks = |name| error!("the secret at {path} has no `{name}` field");
+    let field = |name| data[name].as_str().ok_or_else(|| lacks(name));
+    let id = answer["lease_id"].as_str().map(String::from);
+    let lasts = answer["lease_duration"].as_u64().map(Duration::from_secs);
+    let renewable = answer["renewable"] == true;
+    Ok(Credentials {
+        username: field("username")?.into(),
+        password: Secret::new(field("password")?),
+        lease: if renewable { id.zip(lasts) } else { None },
+        fetched_again,
+    })
+}
 
-    pub fn require_credentials(&self, path: &str) -> Result<()> {
-        self.require(&self.api_path(path.trim_matches('/'))?.0, &["read"])
-    }
+pub fn require_credentials(vault: &Vault, path: &str) -> Result<()> {
+    vault.require(&api_path(vault, path.trim_matches('/'))?.0, &["read"])
+}
 
-    /// The lease of the login in use, and how long it lasts.
-    pub fn lease(&self) -> Option<(String, Duration)> {
-        let credentials = lock(&self.credentials);
-        credentials.as_ref()?.as_ref().ok()?.lease.clone()
-    }
+/// The lease of the login in use, and how long it lasts.
+pub fn lease(vault: &Vault) -> Option<(String, Duration)> {
+    let credentials = lock(&vault.credentials);
+    credentials.as_ref()?.as_ref().ok()?.lease.clone()
+}
 
-    /// Extends a lease, and returns the time left to it.
-    pub fn renew_lease(&self, lease: &str) -> Result<Duration> {
-        let path = "sys/leases/renew";
-        let answer = self
-            .request(path, Some(json!({ "lease_id": lease })))
-            .map_err(|failure| failure.explain("update", path))?;
-        Ok(Duration::from_secs(
-            answer["lease_duration"].as_u64().unwrap_or_default(),
-        ))
-    }
+/// Extends a lease, and returns the time left to it.
+pub fn renew_lease(vault: &Vault, lease: &str) -> Result<Duration> {
+    let answer = vault.update("sys/leases/renew", json!({ "lease_id": lease }))?;
+    let seconds = answer["lease_duration"].as_u64();
+    Ok(Duration::from_secs(seconds.unwrap_or_default()))
 }

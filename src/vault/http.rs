@@ -64,9 +64,7 @@ impl Http {
     }
 
     pub fn client(&self, token: Option<&Secret>) -> VaultClient {
-        let token = token
-            .map(|token| token.expose().to_owned())
-            .unwrap_or_default();
+        let token = token.map_or("", Secret::expose).into();
         VaultClient {
             http: rustify::clients::reqwest::Client::new(self.url.as_str(), self.client.clone()),
             middle: EndpointMiddleware {
@@ -149,11 +147,8 @@ fn tls() -> Result<Tls> {
             ));
         }
     };
-    let check = if env::var("VAULT_SKIP_VERIFY").is_some_and(env::is_true) {
-        Check::Nothing
-    } else {
-        Check::ChainAndName
-    };
+    let skips = env::var("VAULT_SKIP_VERIFY").is_some_and(env::is_true);
+    let check = [Check::ChainAndName, Check::Nothing][usize::from(skips)];
     Ok(Tls {
         check,
         roots,

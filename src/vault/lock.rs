@@ -246,10 +246,9 @@ impl Lock {
 
     /// Frees the lock, whoever holds it.
     pub fn force_release(&mut self) -> Result<()> {
-        if self.write(None)? {
-            Ok(())
-        } else {
-            Err(error!("{} changed meanwhile", self.path).hint("run the command again"))
+        if !self.write(None)? {
+            return Err(error!("{} changed meanwhile", self.path).hint("run the command again"));
         }
+        Ok(())
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! A Vault that is unreachable or sealed gives errors of kind `Unavailable`, at once after the first.
 
-mod auth;
-mod credentials;
+pub mod auth;
+pub mod credentials;
 mod http;
 mod lock;
 mod transit;
@@ -100,16 +100,21 @@ impl Vault {
         self.call(path, async |client| raw(client, path, body.clone()).await)
     }
 
+    fn update(&self, path: &str, body: Value) -> Result<Value> {
+        let answer = self.request(path, Some(body));
+        answer.map_err(|failure| failure.explain("update", path))
+    }
+
     /// Makes a request with the token, and logs in first or anew where there is no valid one.
     fn call<T>(
         &self,
         path: &str,
         request: impl AsyncFn(&VaultClient) -> Result<T, ClientError>,
     ) -> Result<T, Failure> {
-        let token = self.token()?;
+        let token = auth::token(self)?;
         match self.send(token.as_ref(), path, &request) {
-            Err(Failure::Status(403, _)) if self.replace_invalid(token.as_ref())? => {
-                self.send(self.token()?.as_ref(), path, &request)
+            Err(Failure::Status(403, _)) if auth::replace_invalid(self, token.as_ref())? => {
+                self.send(auth::token(self)?.as_ref(), path, &request)
             }
             Err(Failure::Status(403, _)) if token.is_none() => {
                 let hint =
@@ -188,9 +193,8 @@ impl Vault {
     /// Fails unless the token has each capability on the path.
     fn require(&self, path: &str, needed: &[&str]) -> Result<()> {
         let body = serde_json::json!({ "paths": [path] });
-        let answer = self.request("sys/capabilities-self", Some(body));
-        let held = answer.map_err(|failure| failure.explain("update", "sys/capabilities-self"))?["capabilities"].take();
-        let held = held.as_array().into_iter().flatten();
+        let answer = self.update("sys/capabilities-self", body)?;
+        let held = answer["capabilities"].as_array().into_iter().flatten();
         let has = |capability: &str| held.clone().any(|c| c == capability || c == "root");
         if needed.iter().all(|capability| has(capability)) {
             return Ok(());

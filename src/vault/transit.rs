@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use vaultrs::transit::data::{decrypt, encrypt};
 use zeroize::Zeroizing;
 
 use super::Vault;
@@ -31,48 +32,37 @@ impl TransitKey {
             let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
             !segment.trim_matches('.').is_empty() && segment.chars().all(is_allowed)
         };
-        if self.engine.split('/').all(plain) && plain(&self.name) {
-            Ok(())
-        } else {
-            Err(error!("the file's Transit key path is not valid"))
+        if !self.engine.split('/').all(plain) || !plain(&self.name) {
+            return Err(error!("the file's Transit key path is not valid"));
         }
+        Ok(())
     }
 
     fn path(&self, operation: &str) -> String {
         format!("{}/{operation}/{}", self.engine, self.name)
     }
-}
 
-impl std::fmt::Display for TransitKey {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.path("keys"))
-    }
-}
-
-impl Vault {
-    pub fn wrap(&self, key: &TransitKey, plaintext: &[u8]) -> Result<String> {
-        let path = key.path("encrypt");
+    pub fn wrap(&self, vault: &Vault, plaintext: &[u8]) -> Result<String> {
+        let path = self.path("encrypt");
         let encoded = Zeroizing::new(STANDARD.encode(plaintext));
-        let answer = self.call(&path, async |client| {
-            vaultrs::transit::data::encrypt(client, &key.engine, &key.name, &encoded, None).await
+        let answer = vault.call(&path, async |client| {
+            encrypt(client, &self.engine, &self.name, &encoded, None).await
         });
-        Ok(answer
-            .map_err(|failure| failure.explain("update", &path))?
-            .ciphertext)
+        let answer = answer.map_err(|failure| failure.explain("update", &path))?;
+        Ok(answer.ciphertext)
     }
 
-    pub fn unwrap(&self, key: &TransitKey, ciphertext: &str) -> Result<Zeroizing<Vec<u8>>> {
-        key.check()?;
-        let mount = self.mount(&key.engine)?;
-        if mount.kind != "transit" || mount.path.trim_end_matches('/') != key.engine {
+    pub fn unwrap(&self, vault: &Vault, ciphertext: &str) -> Result<Zeroizing<Vec<u8>>> {
+        self.check()?;
+        let (engine, mount) = (&self.engine, vault.mount(&self.engine)?);
+        if mount.kind != "transit" || mount.path.trim_end_matches('/') != engine {
             return Err(error!(
-                "the file names `{}` as a Transit engine, which it is not",
-                key.engine
+                "the file names `{engine}` as a Transit engine, which it is not"
             ));
         }
-        let path = key.path("decrypt");
-        let answer = self.call(&path, async |client| {
-            vaultrs::transit::data::decrypt(client, &key.engine, &key.name, ciphertext, None).await
+        let path = self.path("decrypt");
+        let answer = vault.call(&path, async |client| {
+            decrypt(client, engine, &self.name, ciphertext, None).await
         });
         let answer = answer.map_err(|failure| failure.explain("update", &path))?;
         let encoded = Zeroizing::new(answer.plaintext);
@@ -80,9 +70,15 @@ impl Vault {
         Ok(Zeroizing::new(STANDARD.decode(&*encoded).map_err(invalid)?))
     }
 
-    pub fn require_transit(&self, key: &TransitKey, operations: &[&str]) -> Result<()> {
-        operations
-            .iter()
-            .try_for_each(|operation| self.require(&key.path(operation), &["update"]))
+    /// Fails unless the token may use the key for each operation.
+    pub fn require(&self, vault: &Vault, operations: &[&str]) -> Result<()> {
+        let require = |operation: &&str| vault.require(&self.path(operation), &["update"]);
+        operations.iter().try_for_each(require)
+    }
+}
+
+impl std::fmt::Display for TransitKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.path("keys"))
     }
 }

@@ -32,3 +32,24 @@ fn version_1_of_every_format_opens() {
     world.sh("tgstate restore one --from ../backup");
     assert_eq!(world.row("one"), world.read("../expected/one.json"));
 }
+
+#[test]
+fn version_2_of_the_ledger_and_the_manifest_open_with_the_clones_last_writes() {
+    let world = World::new(&["zero"], &["one"]).database();
+    let conn_str = world.env["PG_CONN_STR"].clone();
+    let config = format!("{{ schema_name = \"one\", conn_str = \"{conn_str}\" }}");
+    let hcl = format!("remote_state {{\n  backend = \"pg\"\n  config = {config}\n}}\n");
+    world.write("stacks/one/terragrunt.hcl", hcl);
+    let world = world.without("PG_CONN_STR").with("SERVER", conn_str);
+    // The fixture's server gives way to the test's before tgstate sees it.
+    world.sh("cd $PROJECT/testdata/formats; cp v1/key.txt ~/.config/sops/age/keys.txt; cp -R v2/repository/. $OLDPWD; cp -R v2/private $OLDPWD/.git/tgstate; cp -R v2/backup $OLDPWD/..; cd -
+        sed -i \"s|postgres://[^\\\"]*|$SERVER|\" .tgstate.ledger.yaml ../backup/manifest.json .git/tgstate/written-*");
+    world.rule(&format!("age: {}", world.recipient()));
+
+    world.expect(3, "tgstate verify one", &["by the ledger", "serial 5"]);
+    world.sh("mv .tgstate.ledger.yaml ../ledger");
+    world.expect(3, "tgstate verify", &["wrote serial 5", "wrote serial 2"]);
+    world.sh("mv ../ledger .tgstate.ledger.yaml; tgstate restore --from ../backup; tgstate verify");
+    assert_eq!(world.row("one"), state("one", 5, "ab"));
+    assert_eq!(digest(&world.sops("zero")), "2:a");
+}

@@ -133,7 +133,7 @@ fn a_workspace_of_another_branch_stops_only_the_runs_that_may_use_it() {
 #[test]
 fn another_stacks_first_apply_is_not_blamed() {
     let world = migrated(&["app"]);
-    let _session = world.session("SELECT pg_advisory_lock(-1)");
+    let session = world.session("SELECT pg_advisory_lock(-1)");
     world.write("../same", world.row("app"));
     world.expect(
         0,
@@ -146,4 +146,5 @@ fn another_stacks_first_apply_is_not_blamed() {
             .err
             .contains("unlock")
     );
+    assert_eq!(code(session), 0);
 }

@@ -11,6 +11,7 @@ use crate::engine::BackendRecord;
 use crate::error::{Against, Error, Problem, Result, error, some_of};
 use crate::model::{Purpose, StateCopy, Version, errored_refusal};
 use crate::notice::warning;
+use crate::records::ledger;
 use crate::repo::recorded::{self, LedgerChange};
 use crate::repo::{Entry, LedgerUpdate, Listing, Outcome, Removal, Repo, Report, Selection};
 use crate::repo::{StateName, Strictness, Transaction, WriteOptions};
@@ -65,13 +66,10 @@ pub fn run(args: &Args) -> Result<Report> {
         accept,
         from,
     };
-    let mut report = migration
-        .selection
-        .each_stack(|default| migration.migrate_stack(default));
+    let migrate = |default: &Target| migration.migrate_stack(default);
+    let mut report = migration.selection.each_stack(migrate);
 
-    if let Some(from) = &args.from
-        && report.all_are(&[Outcome::New])
-    {
+    if let (Some(from), true) = (&args.from, report.all_are(&[Outcome::New])) {
         report.errors.push(sources::no_state_under(from));
     }
     let is_idle = report.all_are(&[Outcome::Same, Outcome::New, Outcome::Skipped]);
@@ -206,28 +204,37 @@ impl Migration<'_> {
             return Ok(Some(newest));
         }
         let mut options = WriteOptions::new(self.accept, LedgerUpdate::Raise);
-
         // A higher serial proves nothing if the destination has been applied since, or the source's line passes it by.
-        if let (Some(used), Some(recorded)) = (in_use, recorded)
-            && (used.serial > recorded.serial || newest.ancestry.reaches(used.serial))
-        {
+        let is_doubtful = |(used, old): (&Version, ledger::Entry)| {
+            used.serial > old.serial || newest.ancestry.reaches(used.serial)
+        };
+        if in_use.zip(recorded).is_some_and(is_doubtful) {
             options.strictness = Strictness::NeedsProof;
         }
+        let is_plaintext = |copy: &StateCopy| copy.is_leftover() && copy.address.is_plaintext();
+        options.creates_plaintext = sources.iter().any(is_plaintext);
+        self.put(transaction, &newest, options, entry)?;
+        Ok(Some(newest))
+    }
+
+    fn put(
+        &self,
+        transaction: &mut Transaction<'_>,
+        newest: &Version,
+        mut options: WriteOptions,
+        entry: &mut Entry,
+    ) -> Result<()> {
+        let (target, stored) = (transaction.reader.target, transaction.reader.state()?);
         // Until the ledger has a copy of another stack's state, no engine starts on it.
         let is_import = stored.is_none() && matches!(self.from, Some(StateName::File(_)));
-        if is_import && let Some(other) = repo.duplicate_of(target, &newest) {
-            entry.remark(format!(
-                "not recorded, since it shares objects with {other}"
-            ));
+        if is_import && let Some(other) = self.repo.duplicate_of(target, newest) {
+            let remark = format!("not recorded, since it shares objects with {other}");
+            entry.remark(remark);
             options.ledger = LedgerUpdate::Leave;
         }
-        let is_plaintext =
-            |source: &StateCopy| source.is_leftover() && source.address.is_plaintext();
-        options.creates_plaintext = sources.iter().any(is_plaintext);
-        transaction.announce_move(&newest)?;
-        let planned = transaction.put(&newest, options);
-        planned.map_err(|error| self.explain(target, error, &newest, stored.as_ref()))?;
-        Ok(Some(newest))
+        transaction.announce_move(newest)?;
+        let planned = transaction.put(newest, options);
+        planned.map_err(|error| self.explain(target, error, newest, stored.as_ref()))
     }
 
     /// Checks a destination that needs no write against the ledger, and records it if it has moved or sources will go.

@@ -7,10 +7,11 @@ use super::Migration;
 use crate::error::{Error, Problem, Result, error};
 use crate::fs;
 use crate::model::{Address, Role, StateCopy, StateId, Version, refusal};
+use crate::pg::schema;
 use crate::records::ledger;
 use crate::repo::former::{self, Reach};
 use crate::repo::{Claim, Reader, Selection, StateName, Strictness, judge, recorded};
-use crate::stack::{Files, Target};
+use crate::stack::{Files, Target, select};
 use crate::state::{Relation, Verdict};
 
 /// Reads `--from`, and fails unless there is or was such a state.
@@ -23,11 +24,11 @@ pub fn parse_from(selection: &Selection<'_>, text: &str) -> Result<StateName> {
         StateName::Table(address) => {
             let row = address.as_row().ok_or_else(|| no_state_under(text))?;
             let server = repo.databases.server(&row.server)?;
-            server.catalog(&row.table)?.table
+            schema::catalog(&server, &row.table)?.table
         }
         StateName::Stack(path) => {
             let (dir, ledger) = (repo.checkout.path(path), repo.ledger.saved()?);
-            if repo.finder.at(&dir)?.is_some() || repo.checkout.leaves_out(&dir)? {
+            if select::at(&repo.finder, &dir)?.is_some() || repo.checkout.leaves_out(&dir)? {
                 let error = error!("{path} is still a stack, and its state is its own");
                 return Err(error.hint("--from takes the path that a stack had before"));
             }

@@ -30,9 +30,8 @@ pub fn run(repo: &Repo, target: &Target, archive: &Archive<'_>, entry: &mut Entr
         Verdict::Create | Verdict::Advance => Outcome::Advance,
         Verdict::Unrelated if is_readable && earlier.missing_from(&now).is_empty() => {
             let lineage = &earlier.lineage;
-            entry.remark(format!(
-                "the same resources under a reset lineage; it was {lineage}"
-            ));
+            let remark = format!("the same resources under a reset lineage; it was {lineage}");
+            entry.remark(remark);
             Outcome::Reset
         }
         Verdict::Forked if now.serial == earlier.serial => {

@@ -48,9 +48,8 @@ pub fn run(args: &Args) -> Result<Report> {
     }
     let repo = args.writing.open()?;
     let mut selection = args.stacks.select(repo)?;
-    let tier = args
-        .tier
-        .map(|number| [Tier::Zero, Tier::One][number as usize]);
+    let tiers = [Tier::Zero, Tier::One];
+    let tier = args.tier.map(|number| tiers[usize::from(number)]);
     let is_wanted = |other: Option<Tier>| tier.zip(other).is_none_or(|(a, b)| a == b);
     selection.stacks.retain(|stack| is_wanted(stack.tier()));
     let record = |target: &Target, _: &mut Entry| {
@@ -67,9 +66,8 @@ pub fn run(args: &Args) -> Result<Report> {
         }),
     };
     if args.against.is_none() && selection.is_whole_repository() {
-        report
-            .errors
-            .extend(stranded(repo, tier).unwrap_or_default());
+        let errors = stranded(repo, tier).unwrap_or_default();
+        report.errors.extend(errors);
     }
     if args.record {
         report = args.commit.finish(repo, report, "record state");

@@ -46,10 +46,8 @@ fn each_row_of_the_table() {
         (&state("l", 6, "ab"), &base, [Advance; 3]),
         (&child(&stored, 7, "", Edited), &base, [Advance; 3]),
     ] {
-        let (later, backup) = (
-            judge_later(incoming, current),
-            judge_backup(incoming, current),
-        );
+        let later = judge_later(incoming, current);
+        let backup = judge_backup(incoming, current);
         let found = [judge(incoming, Some(current)), later, backup];
         assert_eq!(found, verdicts, "{}", incoming.text());
     }
