@@ -65,7 +65,8 @@ pub fn run(args: &Args) -> Result<Report> {
                 target,
                 takes: &takes,
             };
-            lock(&resolved).extend(merge.run(&unmerged, entry)?);
+            let files = merge.run(&unmerged, entry)?;
+            lock(&resolved).extend(files);
             Ok(())
         });
         entries.retain(|entry| entry.outcome != Outcome::Skipped);
