@@ -115,11 +115,10 @@ fn export(
     repo.checkout.check_ignorable(file)?;
     if !repo.dry_run {
         repo.checkout.ensure_file_ignored(file)?;
-        if for_github {
-            fs::append(file, &text)
-        } else {
-            fs::write(file, &text, fs::PRIVATE)
-        }?;
+        match for_github {
+            true => fs::append(file, &text)?,
+            false => fs::write(file, &text, fs::PRIVATE)?,
+        }
     }
     let names: Vec<_> = variables.iter().map(|(name, _)| *name).collect();
     if names.is_empty() {

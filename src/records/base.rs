@@ -17,7 +17,8 @@ use crate::checkout::{Checkout, short_hash};
 use crate::error::{Context, Result};
 use crate::fs::{self, Staged};
 use crate::model::{StateId, Version};
-use crate::state::{Provenance, Relation, State, VersionId, relation};
+use crate::state::Relation::{Ancestor, Diverged};
+use crate::state::{Provenance, State, VersionId, relation};
 
 const FORMAT: u32 = 1;
 
@@ -94,20 +95,14 @@ impl Base {
         if header.lineage != stored.lineage || header.leads_to(stored) {
             return None;
         }
-        let base = self.version(encryption)?;
-        matches!(
-            relation(stored, &base),
-            Relation::Diverged | Relation::Ancestor
-        )
-        .then_some(base)
+        let has_work = |base: &Version| matches!(relation(stored, base), Diverged | Ancestor);
+        self.version(encryption).filter(has_work)
     }
 
     /// Gives the plaintext its ancestry. One that is older than its base was put there by hand, and has none.
     pub fn give_ancestry(&self, state: &mut State) {
-        let Some((base, _)) = self
-            .current()
-            .filter(|(base, _)| base.lineage == state.lineage)
-        else {
+        let header = self.current().map(|(header, _)| header);
+        let Some(base) = header.filter(|base| base.lineage == state.lineage) else {
             return;
         };
         if base.leads_to(state) {

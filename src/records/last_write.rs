@@ -68,10 +68,9 @@ impl LastWrites {
     }
 
     pub fn save(&self) -> Result<()> {
-        let lines = std::mem::take(&mut *lock(&self.unsaved));
-        if lines.is_empty() {
-            return Ok(());
+        match std::mem::take(&mut *lock(&self.unsaved)).as_str() {
+            "" => Ok(()),
+            lines => fs::append(&self.path, lines),
         }
-        fs::append(&self.path, &lines)
     }
 }

@@ -24,10 +24,9 @@ impl Duplicates {
             return None;
         }
         let ours = stored.parts().objects();
+        let read = |other: &StateId| Arc::new(objects(repo, other).unwrap_or_default());
         others.into_iter().find(|other| {
-            let theirs = self.objects.get(other.clone(), || {
-                Arc::new(objects(repo, other).unwrap_or_default())
-            });
+            let theirs = self.objects.get(other.clone(), || read(other));
             ours.iter().any(|object| theirs.contains(object))
         })
     }

@@ -214,15 +214,6 @@ impl Repo {
         let owners = self.known.owners.get_or_init(|| Owners::find(self));
         owners.as_ref().map_err(Clone::clone)
     }
-
-    /// Writes what transactions have changed in the ledger, which waits so that many share one write.
-    pub fn save_ledger(&self) -> Result<()> {
-        if self.dry_run {
-            return Ok(());
-        }
-        self.ledger.save(&self.checkout)?;
-        self.last_writes.save()
-    }
 }
 
 /// The nearest folder with tgstate's files, else the top of the work tree, else of the Terragrunt tree.

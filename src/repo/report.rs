@@ -91,11 +91,14 @@ pub struct Report {
 }
 
 impl Report {
-    /// Ends a round of transactions, whose changes to the ledger are saved now.
+    /// Ends a round of transactions. Their changes to the ledger have waited until now, so that many share one write.
     pub fn saving(repo: &Repo, stacks: Vec<Entry>) -> Self {
         let mut report = Self::default();
         (report.stacks, report.dry_run) = (stacks, repo.dry_run);
-        report.errors.extend(repo.save_ledger().err());
+        if !repo.dry_run {
+            report.errors.extend(repo.ledger.save(&repo.checkout).err());
+            report.errors.extend(repo.last_writes.save().err());
+        }
         report
     }
 

@@ -46,18 +46,14 @@ impl<'a> RunLocks<'a> {
     fn add(&mut self, stack: &Stack, is_dependency: bool) -> Result<()> {
         let (checkout, journal) = (&self.repo.checkout, &self.repo.journal);
         // A run inside another run's command works under that one's locks.
-        let is_nested = || {
-            crate::env::var(LockFile::PARENTS).is_some()
-                && checkout.lock_holder(&stack.dir).is_some()
-        };
+        let has_parent = crate::env::var(LockFile::PARENTS).is_some();
+        let is_nested = || has_parent && checkout.lock_holder(&stack.dir).is_some();
         if self.repo.dry_run {
-            return checkout.lock_timeout.wait(|| {
-                if is_nested() {
-                    Ok(())
-                } else {
-                    self.check_free(stack, is_dependency)
-                }
-            });
+            if is_nested() {
+                return Ok(());
+            }
+            let check = || self.check_free(stack, is_dependency);
+            return checkout.lock_timeout.wait(check);
         }
         let guard = checkout.lock(&stack.dir)?;
         if is_dependency {

@@ -419,8 +419,8 @@ impl<'a> Transaction<'a> {
             repo.journal.publish(&target.id, plan.latest);
             self.release_journal();
         }
-        if !plan.removals.is_empty() {
-            repo.save_ledger()?;
+        if !plan.removals.is_empty() && !repo.dry_run {
+            repo.ledger.save(&repo.checkout)?;
         }
         for file in &plan.engine_backups {
             if repo.dry_run || self.remove_engine_backup(file)? {

@@ -163,11 +163,9 @@ pub fn newest(
             "no copy succeeds the others: {merge}, or move the wrong copy away"
         )));
     }
-    for copy in &copies {
-        if copy.serial < newest.serial {
-            let proof = (copy.version_id(), Relation::Descendant);
-            newest.state.ancestry.proved.push(proof);
-        }
-    }
+    copies.retain(|copy| copy.serial < newest.serial);
+    let proof = |copy: &Version| (copy.version_id(), Relation::Descendant);
+    let ancestry = &mut newest.state.ancestry;
+    ancestry.proved.extend(copies.into_iter().map(proof));
     Ok(newest)
 }

@@ -49,10 +49,8 @@ fn is_plaintext_state(text: &str) -> bool {
     if sops::is_encrypted(text) {
         return false;
     }
-    let whole = crate::json::members(text).is_ok();
-    if whole {
-        State::parse(text.into()).is_ok_and(|state| !state.opaque)
-    } else {
-        cut_short
+    match crate::json::members(text) {
+        Ok(_) => State::parse(text.into()).is_ok_and(|state| !state.opaque),
+        Err(_) => cut_short,
     }
 }
