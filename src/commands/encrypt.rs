@@ -1,6 +1,6 @@
 //! `encrypt`: write a Tier 0 state's encrypted file.
 
-use super::options::{Accept, Commit, Stacks, Writing};
+use super::options::{Accept, Committing, Stacks};
 use crate::error::Result;
 use crate::records::{Encryption, Reencrypt};
 use crate::repo::{
@@ -20,9 +20,7 @@ pub struct Args {
     #[command(flatten)]
     accept: Accept,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
@@ -32,7 +30,7 @@ pub fn run(args: &Args) -> Result<Report> {
     let selection = args.stacks.select(repo)?;
     let report =
         selection.each_file(|target, entry| encrypt(repo, target, options, args.remove, entry));
-    Ok(args.commit.finish(repo, report, UPDATE))
+    Ok(args.writing.finish(repo, report, UPDATE))
 }
 
 fn encrypt(

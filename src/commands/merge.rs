@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use super::options::{Commit, Stacks, Writing};
+use super::options::{Committing, Stacks};
 use crate::error::{Kind, Problem, Result, error};
 use crate::git::Stages;
 use crate::model::{Address, Found, Version};
@@ -35,9 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDRESS=ours|theirs", value_parser = take)]
     take: Vec<(String, Side)>,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
 }
 
 fn take(text: &str) -> Result<(String, Side), &'static str> {
@@ -80,7 +78,7 @@ pub fn run(args: &Args) -> Result<Report> {
         report.errors.extend(git.stage(&resolved).err());
         note!("staged; finish with `git commit` or `git rebase --continue`");
     }
-    Ok(args.commit.finish(repo, report, "merge encrypted state"))
+    Ok(args.writing.finish(repo, report, "merge encrypted state"))
 }
 
 fn merge_ledger(repo: &Repo, stages: &Stages) -> Result<()> {
@@ -101,7 +99,7 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
-    /// Returns the files whose git conflicts it has ended.
+    /// Returns the files to stage, if it has ended a git conflict.
     fn run(&self, unmerged: &HashMap<PathBuf, Stages>, entry: &mut Entry) -> Result<Vec<PathBuf>> {
         let mut transaction = Transaction::begin(self.repo, self.target)?;
         let file = self.target.encrypted_file();
@@ -119,6 +117,11 @@ impl Merge<'_> {
 
         files.extend(conflict.map(|_| file));
         files.retain(|file| unmerged.contains_key(file));
+        // The commit that ends the conflict must also have where the work went.
+        if !files.is_empty() {
+            files.extend(self.repo.file(&self.target.address));
+            files.push(self.repo.ledger.path.clone());
+        }
         Ok(files)
     }
 
@@ -200,6 +203,8 @@ impl Merge<'_> {
                     .is_some_and(|it| it.lineage == merged.lineage)
             });
         }
+        let owners = repo.owners()?;
+        leftovers.retain(|it| owners.other_owner(repo, target, &it.address).is_none());
         if leftovers.is_empty() {
             return Ok(Vec::new());
         }

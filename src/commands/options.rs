@@ -94,20 +94,26 @@ impl Writing {
 }
 
 #[derive(Args)]
-pub struct Commit {
+pub struct Committing {
     /// Commit the encrypted states and the ledger, and nothing else
     #[arg(long)]
     commit: bool,
+    #[command(flatten)]
+    pub basic: Writing,
 }
 
-impl Commit {
-    pub fn is_wanted(&self, repo: &Repo) -> bool {
+impl Committing {
+    pub fn open(&self) -> Result<&'static Repo> {
+        self.basic.open()
+    }
+
+    pub fn commits(&self, repo: &Repo) -> bool {
         self.commit || repo.config.git.commit
     }
 
     /// Commits what a command has done, if the user or the settings ask for it.
     pub fn finish(&self, repo: &Repo, mut report: Report, summary: &str) -> Report {
-        if self.is_wanted(repo) && !repo.dry_run {
+        if self.commits(repo) && !repo.dry_run {
             let committed = crate::repo::commit(repo, &report, summary);
             report.errors.extend(committed.err());
         }

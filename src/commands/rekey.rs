@@ -1,6 +1,6 @@
 //! `rekey`: encrypt each file again, under a new data key and for exactly the configured recipients.
 
-use super::options::{Commit, Stacks, Writing};
+use super::options::{Committing, Stacks};
 use crate::error::Result;
 use crate::model::{Address, Version};
 use crate::records::Reencrypt;
@@ -15,9 +15,7 @@ pub struct Args {
     #[command(flatten)]
     stacks: Stacks,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
@@ -33,7 +31,7 @@ pub fn run(args: &Args) -> Result<Report> {
             rekey(repo, target, entry)
         }))
     });
-    Ok(args.commit.finish(repo, report, "rekey encrypted state"))
+    Ok(args.writing.finish(repo, report, "rekey encrypted state"))
 }
 
 fn rekey(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {

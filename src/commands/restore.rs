@@ -1,6 +1,6 @@
 //! `restore`: bring a state back from a backup, a file, git or the history.
 
-use super::options::{Accept, Commit, Stacks, Writing};
+use super::options::{Accept, Committing, Stacks};
 use crate::error::{Against, Kind, Problem, Result, error};
 use crate::model::{Address, Found, StateId, Version};
 use crate::records::ManifestEntry;
@@ -28,9 +28,7 @@ pub struct Args {
     #[command(flatten)]
     accept: Accept,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
@@ -62,7 +60,7 @@ pub fn run(args: &Args) -> Result<Report> {
         let hint = "`tgstate history STACK` lists what can be restored";
         report.errors.push(error.hint(hint));
     }
-    Ok(args.commit.finish(repo, report, "restore state"))
+    Ok(args.writing.finish(repo, report, "restore state"))
 }
 
 struct Restore<'a> {

@@ -1,6 +1,6 @@
 //! `retire`: let go of a state that no stack will use again. A copy is kept first.
 
-use super::options::{Commit, Writing};
+use super::options::Committing;
 use crate::error::{Problem, Result, error};
 use crate::model::{Address, Role, StateCopy, StateId, Version};
 use crate::notice;
@@ -27,9 +27,7 @@ pub struct Args {
     #[arg(long, short)]
     yes: bool,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
@@ -66,7 +64,7 @@ pub fn run(args: &Args) -> Result<Report> {
         return Err(nothing_done.hint("`tgstate status` lists what no stack claims; remove a stack's folder before retiring its state"));
     }
     let report = Report::saving(repo, entries);
-    Ok(args.commit.finish(repo, report, "retire state"))
+    Ok(args.writing.finish(repo, report, "retire state"))
 }
 
 /// What this work tree merely lacks or excludes is not gone.
@@ -177,7 +175,7 @@ impl Retirement<'_> {
             copies.push(reader.copy(Role::Stored, address));
         }
         for copy in copies {
-            let Some((_, owner)) = repo.owners()?.true_owner(repo, target, &copy.address)? else {
+            let Some((_, owner)) = repo.owners()?.true_owner(repo, target, &copy)? else {
                 free.push(copy);
                 continue;
             };

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::options::{Commit, Stacks, Writing};
+use super::options::{Committing, Stacks};
 use crate::engine::{BackendRecord, Scope, Signals};
 use crate::env;
 use crate::error::{Kind, Problem, Result};
@@ -37,16 +37,14 @@ pub struct Args {
     #[arg(long)]
     local_lock: bool,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
     /// The command. An engine starts in the stack, if exactly one is named
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
-    let repo = args.writing.open_with(args.local_lock)?;
+    let repo = args.writing.basic.open_with(args.local_lock)?;
     let (cwd, patterns) = (&repo.checkout.cwd, &args.stacks.patterns);
     let scope = Scope::find(&repo.finder, cwd, patterns, &args.command)?;
     // The other stacks are looked at while these wait for Vault and the database.
@@ -71,7 +69,7 @@ pub fn run(args: &Args) -> Result<Report> {
     let finish = |code| run.selection.each_stack(|stack| run.finish(stack, code));
     match command.map(|command| locks.renewing(|| signals.supervise(&mut command?))) {
         Some(Ok(code)) => {
-            report = args.commit.finish(repo, finish(Some(code)), UPDATE);
+            report = args.writing.finish(repo, finish(Some(code)), UPDATE);
             report.command_code = Some(code);
         }
         not_started => {

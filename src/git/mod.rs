@@ -109,13 +109,6 @@ impl Git {
         spec
     }
 
-    fn run_on(&self, words: &str, more: &[&OsStr], paths: &[PathBuf]) -> Result<()> {
-        let specs = paths.iter().map(|path| self.pathspec(path));
-        let specs = Vec::from_iter(specs.map(OsString::into_encoded_bytes)).join(&0);
-        let words = words.replacen(' ', " --pathspec-from-file=- --pathspec-file-nul ", 1);
-        self.run_with(&words, more, &specs).map(drop)
-    }
-
     /// The commit that a name stands for.
     pub fn resolve(&self, revision: &str) -> Option<String> {
         let name = OsString::from(format!("{revision}^{{commit}}"));
@@ -179,8 +172,15 @@ impl Git {
         heads.find(|head| self.dir.join(head).exists())
     }
 
+    /// Stages these files as they are, or their removal.
     pub fn stage(&self, paths: &[PathBuf]) -> Result<()> {
-        self.run_on("add --all", &[], paths)
+        let list = String::from_iter(
+            paths
+                .iter()
+                .map(|path| fs::relative(&self.top, path) + "\0"),
+        );
+        let words = "update-index --add --remove -z --stdin";
+        self.run_with(words, &[], list.as_bytes()).map(drop)
     }
 
     /// Fails as locked while another git command is changing the index.
@@ -194,12 +194,11 @@ impl Git {
 
     /// Commits these paths alone, and leaves whatever else is staged as it is.
     pub fn commit(&self, paths: &[PathBuf], subject: &str) -> Result<()> {
-        // A removal that is already staged is unknown to `add`, and `commit` needs only new files added.
-        let present: Vec<_> = paths.iter().filter(|path| path.exists()).cloned().collect();
-        if !present.is_empty() {
-            self.stage(&present)?;
-        }
-        self.run_on("commit --quiet --only -m", &[subject.as_ref()], paths)
+        self.stage(paths)?;
+        let specs = paths.iter().map(|path| self.pathspec(path));
+        let specs = Vec::from_iter(specs.map(OsString::into_encoded_bytes)).join(&0);
+        let words = "commit --quiet --only --pathspec-from-file=- --pathspec-file-nul -m";
+        self.run_with(words, &[subject.as_ref()], &specs).map(drop)
     }
 
     /// The blob of each file in a commit.

@@ -214,7 +214,9 @@ pub(super) fn builtin(
             if path.is_dir() {
                 path.push(CONFIG_NAMES[0]);
             }
-            if let (Some(default), false) = (default.first(), path.exists()) {
+            if let Some(default) = default.first()
+                && !path.exists()
+            {
                 return Ok(default.clone());
             }
             let file = ev.loader.load(&path)?;

@@ -1,6 +1,6 @@
 //! The one judgement of a state's health. Commands differ only in which of its findings stop them.
 
-use super::{Direction, Facts, Found, Role, StateCopy, StateId, Version};
+use super::{Address, Direction, Facts, Found, LastWrite, Role, StateCopy, StateId, Version};
 use super::{errored_refusal, refusal, shared_refusal, short_of_ledger};
 use crate::error::{Against, Error, Kind, Problem, Result, error, some_of};
 use crate::state::{LineageSerial, Verdict, judge};
@@ -136,7 +136,9 @@ impl Health<'_> {
             self.add(Problem::Unwritable, error.clone());
         }
         let plaintext = facts.with_role(Role::Plaintext).next();
-        if let (Some(copy), true) = (plaintext, facts.plaintext_tracked) {
+        if let Some(copy) = plaintext
+            && facts.plaintext_tracked
+        {
             let file = shell_words::quote(&copy.address.to_string()).into_owned();
             let hint = format!("run `git rm --cached {file}`, and rotate the secrets in it");
             self.refuse(Problem::Exposed, "git tracks the plaintext".into(), hint);
@@ -212,7 +214,10 @@ impl Health<'_> {
             let mut problem = Problem::Duplicate;
             if facts.ledger.is_none() {
                 let record = id.run("verify", "--record");
-                hint += &format!("; to let an engine open this one, {record}");
+                let migrate = id.run("migrate", &from(&other.stack));
+                hint += &format!(
+                    "; after a rename {migrate}; to let an engine open this one, {record}"
+                );
                 problem = Problem::Copied;
             }
             self.refuse(problem, message, hint);
@@ -235,8 +240,20 @@ impl Health<'_> {
             return;
         };
         let adopt = self.id.run("verify", "--record --accept behind");
-        let hint = format!("merge the branch on which it did; to go on with this copy, {adopt}");
+        let catch_up = self.catch_up(last);
+        let hint = format!("{catch_up}; to go on with this copy, {adopt}");
         self.refuse(Problem::Behind(Against::LastWrite), message, hint);
+    }
+
+    /// How to reach a state that this clone wrote, and this branch lacks.
+    fn catch_up(&self, last: &LastWrite) -> String {
+        let other_way = match &last.address {
+            Address::Row(row) if last.address != self.facts.copies[0].address => {
+                self.id.run("migrate", &from(&row.name()))
+            }
+            _ => format!("see {}", self.id.command("history", "")),
+        };
+        format!("merge the branch on which it did, or {other_way}")
     }
 
     fn recipients(&mut self) {
@@ -288,10 +305,7 @@ impl Health<'_> {
     /// The evidence that there was a state, and how to get it back.
     fn why_missing(&self) -> Option<(String, String)> {
         let (id, facts, address) = (self.id, self.facts, &self.facts.copies[0].address);
-        let restore = |from: &str| {
-            let from = format!("--from {}", shell_words::quote(from));
-            format!("bring it back with {}", id.command("restore", &from))
-        };
+        let restore = |name| format!("bring it back with {}", id.command("restore", &from(name)));
         let or_retire = |hint| format!("{hint}; if it is gone for good, {}", id.run("retire", ""));
         if facts.not_checked_out {
             let why = format!("the sparse checkout leaves out {address}");
@@ -299,7 +313,7 @@ impl Health<'_> {
         }
         if let Some(LineageSerial { serial, .. }) = &facts.ledger {
             let why = format!("by the ledger, {address} should hold serial {serial} or later");
-            return Some((why, or_retire(restore("BACKUP"))));
+            return Some((why, or_retire(format!("pull, or {}", restore("BACKUP")))));
         }
         if let Some(serial) = facts.base.as_ref().map(|base| base.serial) {
             let why = format!("this work tree last had serial {serial}, which this branch lacks");
@@ -308,16 +322,8 @@ impl Health<'_> {
         }
         if let Some(last) = facts.last_write.as_ref().filter(|last| !last.retired) {
             let (serial, to) = (last.version.0, &last.address);
-            let other_way = match to.as_row() {
-                Some(row) if to != address => id.run(
-                    "migrate",
-                    &format!("--from {}", shell_words::quote(&row.name())),
-                ),
-                _ => format!("see {}", id.command("history", "")),
-            };
             let why = format!("this clone wrote serial {serial} to {to}");
-            let hint = format!("merge the branch on which it did, or {other_way}");
-            return Some((why, or_retire(hint)));
+            return Some((why, or_retire(self.catch_up(last))));
         }
         let backup = facts.engine_backup.as_ref()?;
         let hint = restore(backup) + "; if it holds nothing of value, delete it";
@@ -335,6 +341,10 @@ impl Health<'_> {
             self.add_refusal(error);
         }
     }
+}
+
+fn from(name: &str) -> String {
+    format!("--from {}", shell_words::quote(name))
 }
 
 /// Whether an engine may run beside a leftover. Deleting the leftover takes more than this: a proof.

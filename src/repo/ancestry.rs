@@ -81,9 +81,12 @@ fn history_has(repo: &Repo, newer: &Version, older: &State) -> bool {
     let Some(file) = address.and_then(|address| repo.file(address)) else {
         return false;
     };
-    let (Some(git), true) = (repo.checkout.git_of(&file), newer.serial > older.serial) else {
+    let Some(git) = repo.checkout.git_of(&file) else {
         return false;
     };
+    if newer.serial <= older.serial {
+        return false;
+    }
     let has_gap = |version: &Version| !version.ancestry.reaches(older.serial);
     let mut gap = has_gap(newer);
     let open = |blob: &String| repo.encryption.open(git.blob(blob)?, "");
@@ -114,15 +117,16 @@ fn line_of_blobs(git: &Git, file: &Path, version: &Version) -> Vec<String> {
 /// Gives the target's row the ancestors that it is known to have: what this clone wrote to it, and the encrypted
 /// file that was migrated into it.
 pub fn add_origin(repo: &Repo, target: &Target, row: &mut Version) {
-    if !target.address.is_remote() || row.address.as_ref() != Some(&target.address) {
-        return;
-    }
     if let Ok(Some(last)) = repo.last_writes.get(&target.id)
-        && last.address == target.address
+        && last.address.is_remote()
+        && row.address == Some(last.address)
         && last.lineage == row.lineage
         && last.version.0 < row.serial
     {
         row.state.ancestry.inherit(&[last.version]);
+    }
+    if !target.address.is_remote() || row.address.as_ref() != Some(&target.address) {
+        return;
     }
     if let Ok(Some(file)) = migrated_file(repo, target)
         && file.lineage == row.lineage
@@ -148,7 +152,14 @@ fn migrated_file(repo: &Repo, target: &Target) -> Result<Option<Version>> {
         return Ok(None);
     };
     let history = &repo.known.ledger_history;
-    let entry_in = |commit: &str| history.at(repo, git, commit).get(&target.id).cloned();
+    let (ledger, id) = (repo.ledger.saved()?, &target.id);
+    let mut ids = vec![id.clone()];
+    let former = ledger::formerly(&ledger, &id.stack);
+    ids.extend(former.map(|old| StateId::new(&old.stack, &id.workspace)));
+    let entry_in = |commit: &str| {
+        let entries = history.at(repo, git, commit);
+        ids.iter().find_map(|id| entries.get(id).cloned())
+    };
     for commit in history.commits(repo, git) {
         let (parent, Some(entry)) = (format!("{commit}^"), entry_in(commit)) else {
             continue;

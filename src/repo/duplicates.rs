@@ -10,11 +10,14 @@ use crate::model::{StateId, Version};
 use crate::stack::Target;
 use crate::threads::{Memo, lock};
 
+/// A state's serial, and what it manages.
+type Objects = (u64, HashSet<String>);
+
 #[derive(Default)]
 pub struct Duplicates {
     /// The states in the ledger, and the others that have been seen so far.
     by_lineage: OnceLock<Mutex<HashMap<String, Vec<StateId>>>>,
-    objects: Memo<StateId, Arc<HashSet<String>>>,
+    objects: Memo<StateId, Arc<Objects>>,
 }
 
 impl Duplicates {
@@ -26,8 +29,13 @@ impl Duplicates {
         let ours = stored.parts().objects();
         let read = |other: &StateId| Arc::new(objects(repo, other).unwrap_or_default());
         others.into_iter().find(|other| {
-            let theirs = self.objects.get(other.clone(), || read(other));
-            ours.iter().any(|object| theirs.contains(object))
+            let (serial, theirs) = &*self.objects.get(other.clone(), || read(other));
+            // A stack that is gone may be this one before a rename, which matters only if it went further.
+            let is_gone = repo
+                .owners()
+                .is_ok_and(|all| all.gone.contains(&other.stack));
+            (!is_gone || *serial > stored.serial)
+                && ours.iter().any(|object| theirs.contains(object))
         })
     }
 
@@ -49,8 +57,12 @@ impl Duplicates {
 }
 
 /// A state that cannot be read says so itself, when its turn comes.
-fn objects(repo: &Repo, id: &StateId) -> Option<HashSet<String>> {
-    let target = repo.target(repo.owners().ok()?.stacks.get(&id.stack)?, &id.workspace)?;
+fn objects(repo: &Repo, id: &StateId) -> Option<Objects> {
+    let target = match repo.owners().ok()?.stacks.get(&id.stack) {
+        Some(stack) => repo.target(stack, &id.workspace)?,
+        None => repo.target_at(id.clone(), repo.ledger.entry(id).ok()??.address),
+    };
     let found = Reader::unlocked(repo, &target).stored().ok()?;
-    Some(found.version()?.parts().objects().into_iter().collect())
+    let state = found.version()?;
+    Some((state.serial, state.parts().objects().into_iter().collect()))
 }

@@ -51,7 +51,9 @@ impl EngineRun {
         before.state = state(&facts);
         before.had_plaintext = facts.version(Role::Plaintext).is_some();
         before.backups = engine::backups(&target.plaintext)?;
-        if let (Some(stored), true) = (stored, facts.needs_decrypt()) {
+        if let Some(stored) = stored
+            && facts.needs_decrypt()
+        {
             working_copy::decrypt(&mut transaction, stored, None, entry)?;
         }
         Ok(before)

@@ -124,7 +124,8 @@ pub fn leftovers(reader: &mut Reader<'_>, reach: Reach) -> Result<Vec<StateCopy>
         let is_repeat = real_file(&address).is_some_and(|file| !seen.insert(file))
             || recorded::is_own(repo, target, &address) == Ok(true);
         let owner = repo.owners()?.other_owner(repo, target, &address);
-        if is_repeat || owner.is_some_and(|(claim, _)| claim > Claim::Usual) {
+        let is_theirs = |(claim, _)| claim > Claim::Usual || is_retired(&address);
+        if is_repeat || owner.is_some_and(is_theirs) {
             continue;
         }
         // Anyone may have used a table or a retired path since, so there the place alone proves nothing.

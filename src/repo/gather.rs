@@ -40,8 +40,10 @@ pub fn gather(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
         facts.other_owner = repo.owners()?.sharing(repo, target);
     }
     let duplicate = entry.map_or(Problem::Copied, |_| Problem::Duplicate);
-    if let (Some(stored), true) = (facts.version(Role::Stored), blocks(duplicate, purpose)) {
-        facts.duplicate = repo.duplicate_of(target, stored);
+    if let Some(state) = facts.state()
+        && blocks(duplicate, purpose)
+    {
+        facts.duplicate = repo.duplicate_of(target, state);
     }
     Ok(facts)
 }
@@ -138,12 +140,13 @@ fn has_ended(repo: &Repo, target: &Target, facts: &Facts) -> bool {
         return last.address == target.address
             && ancestry::was_recorded(repo, &target.id, &last.lineage);
     }
-    if last.is_none() && facts.base.is_none() {
-        return false;
-    }
-    let lowest = last.map_or(0, |last| last.version.0);
+    let (lineage, lowest) = match (last, &facts.base) {
+        (Some(last), _) => (&last.lineage, last.version.0),
+        (None, Some(base)) => (&base.lineage, base.serial),
+        (None, None) => return false,
+    };
     let newest = orphans::last_version(repo, target);
-    newest.is_some_and(|newest| !newest.has_objects() && newest.serial >= lowest)
+    newest.is_some_and(|it| it.lineage == *lineage && it.serial >= lowest && !it.has_objects())
 }
 
 /// The latest backup beside any of these, if it has resources. Its path is from the working directory.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Repo;
 use crate::error::Result;
 use crate::fs;
-use crate::model::{Address, DEFAULT_WORKSPACE, StateId};
+use crate::model::{Address, DEFAULT_WORKSPACE, StateCopy, StateId};
 use crate::pg::Table;
 use crate::records::ledger;
 use crate::stack::{BackendConfig, Stack, Target, cache_name, select};
@@ -100,6 +100,11 @@ impl Owners {
         let claims = claims.into_iter().flatten();
         let folders = at.path().into_iter().flatten();
         let units = folders.filter_map(|name| self.units.get(name.to_str()?));
+        // A state in a stack's own folder is that stack's, whatever its HCL says now.
+        let depth = if target.id.is_default() { 1 } else { 3 };
+        let folder = at.path().and_then(|path| path.ancestors().nth(depth));
+        let home = folder.and_then(|folder| self.stacks.get(folder.to_str()?));
+        let units = units.chain(home.map(|stack| &stack.path));
         let all = claims.map(|(claim, stack)| (*claim, stack.as_str()));
         let all = all.chain(units.map(|stack| (Claim::Recorded, stack.as_str())));
         all.filter(|(_, stack)| *stack != target.id.stack)
@@ -110,19 +115,27 @@ impl Owners {
     pub fn true_owner(
         &self,
         repo: &Repo,
-        target: &Target,
-        at: &Address,
+        of: &Target,
+        it: &StateCopy,
     ) -> Result<Option<Owner<'_>>> {
-        let named = self.other_owner(repo, target, at);
-        let (None, Some(row)) = (named, at.as_row()) else {
+        let named = self.other_owner(repo, of, &it.address);
+        let (None, Some(row), Some(state)) = (named, it.address.as_row(), it.version()) else {
             return Ok(named);
         };
         for (path, stack) in &self.stacks {
             let Some(pg) = stack.pg().filter(|pg| pg.table == row.table) else {
                 continue;
             };
+            // A stack that is known to have another lineage is not asked, so that its server need not be up.
+            let entry = repo.ledger.entry(&StateId::new(path, &row.workspace))?;
+            if *path == of.id.stack || entry.is_some_and(|entry| entry.lineage != state.lineage) {
+                continue;
+            }
             let theirs = Address::row(&pg.server, &pg.table, &row.workspace);
-            if *path != target.id.stack && repo.databases.same_row(&theirs, at, target)? {
+            let is_same = repo.databases.same_row(&theirs, &it.address, of);
+            if is_same
+                .map_err(|error| error.within(format!("cannot tell whether {path} uses it")))?
+            {
                 return Ok(Some((Claim::Own, path)));
             }
         }

@@ -137,7 +137,9 @@ fn set(repo: &Repo, target: &Target, state: &Version, old: Old, gone: &[&Address
     last.moved_from = left.cloned().or(earlier.and_then(|last| last.moved_from));
     for path in &paths(repo, target)?[1..] {
         let former = StateId::new(path, &id.workspace);
-        if repo.ledger.entry(&former)?.is_some() {
+        let is_moved = old.as_ref().is_some_and(|(id, _)| *id == former);
+        let has_ended = |it: Entry| it.lineage == state.lineage || gone.contains(&&it.address);
+        if is_moved || repo.ledger.entry(&former)?.is_some_and(has_ended) {
             repo.ledger.edit(former.clone(), Edit::Remove);
             repo.last_writes.set(former, last.clone())?;
         }

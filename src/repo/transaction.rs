@@ -421,6 +421,7 @@ impl<'a> Transaction<'a> {
         }
         if !plan.removals.is_empty() && !repo.dry_run {
             repo.ledger.save(&repo.checkout)?;
+            repo.last_writes.save()?;
         }
         for file in &plan.engine_backups {
             if repo.dry_run || self.remove_engine_backup(file)? {
@@ -460,7 +461,9 @@ impl<'a> Transaction<'a> {
             return Ok(());
         }
         let is_encrypted_beside = self.target.stack.is_some() && self.target.is_plaintext(address);
-        if let (Some(version), false) = (found.version(), is_encrypted_beside) {
+        if let Some(version) = found.version()
+            && !is_encrypted_beside
+        {
             self.keep_now(version, Reason::Overridden)?;
         }
         self.reader.backend(address).remove(found)

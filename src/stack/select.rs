@@ -123,7 +123,9 @@ fn matching(finder: &Finder, cwd: &Path, pattern: &str) -> Result<Vec<Folder>> {
         return Err(error!("`{pattern}` is ambiguous: {}", some_of(&paths, 8))
             .hint("give the stack's path"));
     }
-    if let (true, Some(dir)) = (found.is_empty(), dirs.first()) {
+    if found.is_empty()
+        && let Some(dir) = dirs.first()
+    {
         found = folders_below(finder, dir)?;
     }
     if found.is_empty() && pattern.contains(['*', '?', '[', '{']) {

@@ -10,7 +10,7 @@ use super::http::header;
 use super::{Failure, Vault, raw};
 use crate::config::{self, Method};
 use crate::env::{self, Secret};
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Error, Result, error};
 use crate::fs;
 use crate::threads::lock;
 
@@ -28,13 +28,14 @@ impl Login {
         let settings = &self.settings;
         let unset = |name| error!("the Vault login needs {name}, which is not set");
         let required = |name| env::var(name).ok_or_else(|| unset(name));
+        let of_jwt = |error: Error| error.within("the Vault login's JWT");
         let with_jwt = |default: Option<&str>| {
             let file = settings.jwt_file.as_ref().map(|file| self.root.join(file));
             let jwt = match (
                 file.or(default.map(PathBuf::from)),
                 env::var("VAULT_ID_TOKEN"),
             ) {
-                (Some(file), _) => fs::read_required(&file).context("the Vault login's JWT")?,
+                (Some(file), _) => fs::read_required(&file).map_err(of_jwt)?,
                 (None, Some(jwt)) => jwt.into(),
                 (None, None) => required("VAULT_JWT")?.into(),
             };

@@ -140,3 +140,26 @@ fn an_audit_sees_a_fork_that_was_migrated() {
         clone.refuses(3, "tgstate verify --against '@{upstream}'", &["forked"]);
     }
 }
+
+#[test]
+fn a_proof_outlasts_a_later_rename() {
+    let (origin, clone) = after_a_migration("");
+    origin.sh("git mv stacks/a stacks/b; git commit -qm rename; tgstate migrate b --from stacks/a --commit");
+    origin.set_row("b", &state("L", 9, "z"));
+    clone.expect(
+        0,
+        "git pull -q; tgstate run b -- true; tgstate migrate b",
+        &["retired"],
+    );
+}
+
+#[test]
+fn a_reverted_migration_is_refused_with_the_way_back() {
+    let (origin, _) = after_a_migration("");
+    origin.set_row("a", &state("L", 9, "bcdz"));
+    origin.sh("git revert --no-edit HEAD HEAD^");
+    let said = origin.expect(3, "tgstate run a -- true", &["has moved the state"]);
+    origin.follow(&said, "migrate");
+    origin.sh("tgstate verify");
+    assert_eq!(digest(&origin.sops("a")), "9:bcdz");
+}

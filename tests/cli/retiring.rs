@@ -60,10 +60,17 @@ fn a_row_that_a_stack_reaches_under_another_host_name_is_that_stacks() {
 fn discarding_a_source_does_not_delete_a_strangers_row() {
     let world = migrated(&["app", "other"]);
     world.sh("rm -r stacks/other");
+    world.set_row("other", &state("stranger", 2, "ab"));
+    world.expect(
+        3,
+        "tgstate migrate app --from stacks/other --discard-source",
+        &["another lineage"],
+    );
     let discard = "tgstate migrate app --from pg:other --discard-source";
     let said = world.expect(3, discard, &["another lineage"]);
     assert_eq!(digest(&world.row("other")), "2:ab");
-    world.follow(&said, "retire");
+    assert!(said.err.contains("`tgstate retire pg:other`"));
+    world.expect(0, "tgstate retire pg:other --yes", &["deleted"]);
 }
 
 #[test]
@@ -147,4 +154,30 @@ fn another_stacks_first_apply_is_not_blamed() {
             .contains("unlock")
     );
     assert_eq!(code(session), 0);
+}
+
+#[test]
+fn a_destroyed_predecessor_does_not_hide_a_lost_first_apply() {
+    let world = World::new(&["a"], &[]);
+    world.put("a", 5, "");
+    world.sh("tgstate encrypt --remove --commit; mv stacks/a ../a; tgstate retire stacks/a --commit; mv ../a stacks");
+    world.apply("a", "a");
+    world.sh("git stash -qu");
+    world.refuses(3, "tgstate run a -- touch ran", &["missing"]);
+}
+
+#[test]
+fn another_stacks_server_need_not_be_up() {
+    let world = migrated(&["dev", "prod"]);
+    let away = world.via(free_port()).env["PG_CONN_STR"].clone();
+    set_backend(
+        &world,
+        "prod",
+        &format!("schema_name = \"dev\", conn_str = \"{away}\""),
+    );
+    world.expect(
+        0,
+        "rm -r stacks/dev; tgstate retire stacks/dev",
+        &["deleted"],
+    );
 }

@@ -6,7 +6,7 @@
 
 mod sources;
 
-use super::options::{Accept, Commit, Stacks, Writing};
+use super::options::{Accept, Committing, Stacks};
 use crate::engine::BackendRecord;
 use crate::error::{Against, Error, Problem, Result, error, some_of};
 use crate::model::{Purpose, StateCopy, Version, errored_refusal};
@@ -39,9 +39,7 @@ pub struct Args {
     #[command(flatten)]
     accept: Accept,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
@@ -54,9 +52,7 @@ pub fn run(args: &Args) -> Result<Report> {
     let mut from = None;
     if let Some(text) = &args.from {
         let name = sources::parse_from(&selection, text)?;
-        if let StateName::Stack(path) = &name {
-            selection.renamed_from = Some(path.clone());
-        }
+        selection.renamed_from = sources::former_path(repo, &name)?;
         (from, selection.named) = (Some(name), true);
     }
     let migration = Migration {
@@ -69,7 +65,9 @@ pub fn run(args: &Args) -> Result<Report> {
     let migrate = |default: &Target| migration.migrate_stack(default);
     let mut report = migration.selection.each_stack(migrate);
 
-    if let (Some(from), true) = (&args.from, report.all_are(&[Outcome::New])) {
+    if let Some(from) = &args.from
+        && report.all_are(&[Outcome::New])
+    {
         report.errors.push(sources::no_state_under(from));
     }
     let is_idle = report.all_are(&[Outcome::Same, Outcome::New, Outcome::Skipped]);
@@ -78,14 +76,14 @@ pub fn run(args: &Args) -> Result<Report> {
         warning!("no stack here selects the pg backend in its HCL, so nothing moves to PostgreSQL");
     }
     if !is_idle
-        && args.commit.is_wanted(repo)
+        && args.writing.commits(repo)
         && let Some(file) = uncommitted_hcl(repo)
     {
         warning!(
             "{file} is not committed; push the HCL with the state, or other clones will look in the old place"
         );
     }
-    Ok(args.commit.finish(repo, report, "migrate state"))
+    Ok(args.writing.finish(repo, report, "migrate state"))
 }
 
 fn uncommitted_hcl(repo: &Repo) -> Option<String> {

@@ -10,7 +10,7 @@ use crate::model::{Address, Role, StateCopy, StateId, Version, refusal};
 use crate::pg::schema;
 use crate::records::ledger;
 use crate::repo::former::{self, Reach};
-use crate::repo::{Claim, Reader, Selection, StateName, Strictness, judge, recorded};
+use crate::repo::{Claim, Reader, Repo, Selection, StateName, Strictness, judge, recorded};
 use crate::stack::{Files, Target, select};
 use crate::state::{Relation, Verdict};
 
@@ -40,6 +40,20 @@ pub fn parse_from(selection: &Selection<'_>, text: &str) -> Result<StateName> {
         }
     };
     exists.then_some(from).ok_or_else(|| no_state_under(text))
+}
+
+/// The path that the stack had, if `--from` gives it, or the table of a stack that is gone.
+pub fn former_path(repo: &Repo, from: &StateName) -> Result<Option<String>> {
+    let (ledger, gone) = (repo.ledger.saved()?, &repo.owners()?.gone);
+    let mut orphans = ledger.iter().filter(|(id, _)| gone.contains(&id.stack));
+    Ok(match from {
+        StateName::Stack(path) => Some(path.clone()),
+        StateName::Table(row) => {
+            let entry = orphans.find(|(id, old)| old.address == row.in_workspace(&id.workspace));
+            entry.map(|(id, _)| id.stack.clone())
+        }
+        StateName::File(_) => None,
+    })
 }
 
 pub fn no_state_under(name: &str) -> Error {
@@ -77,8 +91,7 @@ pub fn find(migration: &Migration<'_>, reader: &mut Reader<'_>) -> Result<Vec<St
         if source.address.is_encrypted() && !migration.args.discard_source {
             found.not_empty()?;
         }
-        let is_named = matches!(migration.from, Some(StateName::Table(_)));
-        if is_named && source.address.is_remote() && migration.args.discard_source {
+        if source.address.is_remote() && migration.args.discard_source {
             check_discard(reader, source)?;
         }
     }
@@ -105,7 +118,7 @@ fn named_addresses(migration: &Migration<'_>, target: &Target) -> Result<Vec<Add
 
 fn check_may_take(migration: &Migration<'_>, target: &Target, source: &StateCopy) -> Result<()> {
     let (repo, address) = (migration.repo, &source.address);
-    match repo.owners()?.true_owner(repo, target, address)? {
+    match repo.owners()?.true_owner(repo, target, source)? {
         Some((Claim::Usual, other)) if migration.from.is_none() => {
             let error = error!("{address} could as well be the state of {other}");
             Err(error
@@ -125,12 +138,13 @@ fn check_may_take(migration: &Migration<'_>, target: &Target, source: &StateCopy
     }
 }
 
-/// The name in `--from` does not show that a row is spare.
+/// A row of a lineage that neither the state nor the ledger has may be a stranger's.
 fn check_discard(reader: &mut Reader<'_>, source: &StateCopy) -> Result<()> {
     if let Some(row) = source.version().filter(|row| row.has_objects())
         && reader
             .state()?
             .is_some_and(|own| own.lineage != row.lineage)
+        && !recorded::is_known(reader.repo, &row.lineage, &source.address)?
     {
         let name = StateName::of(reader.repo, &source.address)?;
         let error = error!("{name} has another lineage, and may be in use elsewhere");

@@ -3,7 +3,7 @@
 mod audit;
 mod staged;
 
-use super::options::{Accept, Commit, Stacks, Writing, open_to_read};
+use super::options::{Accept, Committing, Stacks, open_to_read};
 use crate::error::{Against, Error, Kind, Problem, Result, error};
 use crate::model::{Purpose, first_blocking, health};
 use crate::records::ledger;
@@ -33,9 +33,7 @@ pub struct Args {
     #[command(flatten)]
     accept: Accept,
     #[command(flatten)]
-    commit: Commit,
-    #[command(flatten)]
-    writing: Writing,
+    writing: Committing,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
@@ -70,7 +68,7 @@ pub fn run(args: &Args) -> Result<Report> {
         report.errors.extend(errors);
     }
     if args.record {
-        report = args.commit.finish(repo, report, "record state");
+        report = args.writing.finish(repo, report, "record state");
     }
     Ok(report)
 }

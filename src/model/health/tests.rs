@@ -3,7 +3,7 @@ use Problem::*;
 use Role::{Plaintext, Stored};
 
 use super::*;
-use crate::model::{Address, LastWrite, Stranded};
+use crate::model::Stranded;
 use crate::state::sample;
 
 /// `l5ab` is serial 5 of the lineage `l`, with the resources `a` and `b`.
