@@ -138,7 +138,7 @@ impl Databases {
         let path = self.config.postgres.vault_credentials.clone()?;
         let vault = self.vault.clone();
         Some(Box::new(move |rejected| {
-            let login = credentials::credentials(&vault, &path, rejected)?;
+            let login = credentials::get(&vault, &path, rejected)?;
             Ok((login.username, login.password))
         }))
     }

@@ -73,10 +73,8 @@ pub struct Write {
 impl Write {
     /// The old state, if the new one is the same.
     fn unchanged(&self) -> Option<&Version> {
-        if self.verdict != Verdict::Same {
-            return None;
-        }
-        self.old.version()
+        let is_same = self.verdict == Verdict::Same;
+        if is_same { self.old.version() } else { None }
     }
 
     /// The old file, if the new one may go on with its data key.

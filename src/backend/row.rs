@@ -188,7 +188,7 @@ impl<'a> Backend<'a> for PostgresRow<'a> {
 pub fn extend_history(server: &Server, table: &Table, catalog: &Catalog) {
     if catalog.trigger_elsewhere
         && !catalog.trigger
-        && let Err(error) = history::enable_history(server, table, catalog)
+        && let Err(error) = history::enable(server, table, catalog)
     {
         warning!(
             "{table} has no history trigger: {error}; its owner can run `tgstate history --enable`"

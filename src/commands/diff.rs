@@ -77,8 +77,8 @@ fn sides(
     let after = match &sources[1] {
         Some(source) => source.read(repo, target)?,
         None => match working_copy(reader, before.as_ref())? {
-            Some(working) => Some(working),
             None => reader.stored()?.not_empty()?.cloned(),
+            working => working,
         },
     };
     let sides = [before, after];

@@ -30,26 +30,23 @@ struct Examined {
     transit: Vec<TransitKey>,
 }
 
-impl Examined {
-    fn of(repo: &Repo, target: &Target) -> Option<Self> {
-        let facts = gather(&mut Reader::unlocked(repo, target), Purpose::Verify).ok()?;
-        let transit = facts.recipients.iter().flat_map(|all| all.transit_keys());
-        Some(Self {
-            target: target.clone(),
-            findings: health(&target.id, &facts),
-            is_encrypted: facts.version(Role::Stored).is_some(),
-            transit: transit.cloned().collect(),
-        })
-    }
+fn examine_state(repo: &Repo, target: &Target) -> Option<Examined> {
+    let facts = gather(&mut Reader::unlocked(repo, target), Purpose::Verify).ok()?;
+    let transit = facts.recipients.iter().flat_map(|all| all.transit_keys());
+    Some(Examined {
+        target: target.clone(),
+        findings: health(&target.id, &facts),
+        is_encrypted: facts.version(Role::Stored).is_some(),
+        transit: transit.cloned().collect(),
+    })
 }
 
 fn examine(selection: &Selection<'_>, report: &mut Report) {
     let (repo, stacks) = (selection.repo, &selection.stacks);
     let settings = repo.ledger.saved().and(checks::check_lock_paths(repo));
     report.check("settings", settings.map(|()| "valid".into()));
-    let all = threads::map(&selection.defaults(), threads::WORKERS, |target| {
-        Examined::of(repo, target)
-    });
+    let examine = |target: &Target| examine_state(repo, target);
+    let all = threads::map(&selection.defaults(), threads::WORKERS, examine);
     let all: Vec<_> = all.iter().flatten().collect();
     let mut local = all.clone();
     local.retain(|state| !state.target.address.is_remote());
@@ -93,12 +90,11 @@ fn none_has(states: &[&Examined], problem: Problem) -> Result<()> {
 
 fn count_stacks(selection: &Selection<'_>) -> Result<String> {
     for stack in &selection.stacks {
-        let checked = match &stack.backend {
-            BackendConfig::Unknown(error) => Err(error.clone()),
-            BackendConfig::Pg(pg) => pg.table.check(),
-            _ => Ok(()),
-        };
-        checked.map_err(|error| error.within(&stack.path))?;
+        match &stack.backend {
+            BackendConfig::Unknown(error) => return Err(error.clone().within(&stack.path)),
+            BackendConfig::Pg(pg) => pg.table.check().map_err(|it| it.within(&stack.path))?,
+            _ => {}
+        }
     }
     let count = |tier| {
         let tiers = selection.stacks.iter().map(|stack| stack.tier());
@@ -123,16 +119,14 @@ fn keys(repo: &Repo, local: &[&Examined], has_transit: bool) -> Result<String> {
     Ok(format!("{opened} encrypted states open{caveat}"))
 }
 
-fn capabilities(
-    selection: &Selection<'_>,
-    local: &[&Examined],
-    transit: &BTreeSet<&TransitKey>,
-) -> Result<String> {
-    let (repo, mut paths) = (selection.repo, transit.len());
+type Keys<'a> = BTreeSet<&'a TransitKey>;
+
+fn capabilities(of: &Selection<'_>, local: &[&Examined], transit: &Keys<'_>) -> Result<String> {
+    let (repo, mut paths) = (of.repo, transit.len());
     if let Some(path) = &repo.config.postgres.vault_credentials
-        && checks::uses_vault_login(repo, &selection.stacks)
+        && checks::uses_vault_login(repo, &of.stacks)
     {
-        credentials::require_credentials(&repo.vault, path)?;
+        credentials::require(&repo.vault, path)?;
         paths += 1;
     }
     for state in local {

@@ -36,18 +36,15 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let repo = open_to_read()?;
+    let list = |target: &Target, entry: &mut Entry| list(repo, target, entry);
     let no_match = match args.stacks.select(repo) {
-        Ok(selection) => {
-            return Ok(selection.each_state(Listing::Reachable, |target, entry| {
-                list(repo, target, entry)
-            }));
-        }
+        Ok(selection) => return Ok(selection.each_state(Listing::Reachable, list)),
         Err(no_match) => no_match,
     };
     // A stack that is gone still has kept copies and commits.
     let named = args.stacks.without_stack(repo)?;
     let targets = named.map(|(_, targets)| targets).unwrap_or_default();
-    let stacks = work_on(&targets, |target, entry| list(repo, target, entry));
+    let stacks = work_on(&targets, list);
     let mut versions = stacks.iter().flat_map(|entry| &entry.versions);
     if versions.all(Vec::is_empty) {
         return Err(no_match);
@@ -125,12 +122,9 @@ fn switch_table(repo: &Repo, pg: &Pg, enable: bool) -> Result<Outcome> {
     pg.creation.check(table, &catalog)?;
     if !repo.dry_run {
         schema::create(&server, table, &catalog, &pg.creation)?;
-        repo.checkout.lock_timeout.wait(|| {
-            if enable {
-                history::enable_history(&server, table, &catalog)
-            } else {
-                history::disable_history(&server, table)
-            }
+        repo.checkout.lock_timeout.wait(|| match enable {
+            true => history::enable(&server, table, &catalog),
+            false => history::disable(&server, table),
         })?;
     }
     if enable {

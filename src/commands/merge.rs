@@ -50,7 +50,8 @@ pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
     let (selection, git) = (args.stacks.select(repo)?, repo.checkout.git.as_ref());
     let unmerged = git.map_or(Ok(HashMap::new()), |git| git.unmerged())?;
-    let (takes, resolved) = (args.take.iter().cloned().collect(), Mutex::new(Vec::new()));
+    let takes: &Takes = &args.take.iter().cloned().collect();
+    let resolved = Mutex::new(Vec::new());
     if let Some(stages @ [_, Some(_), Some(_)]) = unmerged.get(&repo.ledger.path) {
         merge_ledger(repo, stages)?;
         lock(&resolved).push(repo.ledger.path.clone());
@@ -61,7 +62,7 @@ pub fn run(args: &Args) -> Result<Report> {
             let merge = Merge {
                 repo,
                 target,
-                takes: &takes,
+                takes,
             };
             let files = merge.run(&unmerged, entry)?;
             lock(&resolved).extend(files);

@@ -76,13 +76,10 @@ impl Writing {
     }
 
     pub fn open_with(&self, without_vault: bool) -> Result<&'static Repo> {
-        let lock_timeout = match (self.lock_timeout, env::var("TG_LOCK_TIMEOUT")) {
-            (Some(timeout), _) => timeout,
-            (None, Some(text)) => {
-                parse_duration(text).map_err(|error| error.within("TG_LOCK_TIMEOUT"))?
-            }
-            (None, None) => Duration::from_mins(5),
-        };
+        let by_variable =
+            || env::var("TG_LOCK_TIMEOUT").map_or(Ok(Duration::from_mins(5)), parse_duration);
+        let lock_timeout = self.lock_timeout.map_or_else(by_variable, Ok);
+        let lock_timeout = lock_timeout.map_err(|error| error.within("TG_LOCK_TIMEOUT"))?;
         let repo = open(Options {
             dry_run: self.dry_run,
             lock_timeout,
@@ -137,11 +134,10 @@ enum Refusal {
 
 impl Accept {
     pub fn verdict(&self, stacks: &Stacks) -> Result<Option<Verdict>> {
-        let Some(refusal) = self.accept else {
-            return Ok(None);
-        };
-        stacks.require_named("--accept")?;
-        Ok(Some(match refusal {
+        if self.accept.is_some() {
+            stacks.require_named("--accept")?;
+        }
+        Ok(self.accept.map(|refusal| match refusal {
             Refusal::Behind => Verdict::Behind,
             Refusal::Forked => Verdict::Forked,
             Refusal::Unrelated => Verdict::Unrelated,

@@ -6,7 +6,7 @@
 #![allow(clippy::disallowed_methods, reason = "lock notes are only advisory")]
 
 use std::collections::HashSet;
-use std::fs::{File, OpenOptions, TryLockError};
+use std::fs::{File, Metadata, OpenOptions, TryLockError};
 use std::io::{ErrorKind, Seek};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -101,10 +101,8 @@ impl LockedState {
                 Ok(file) => (file, request(F_WRLCK, WHOLE)),
                 // A read lock keeps the engines out of a read-only file just as well.
                 Err(cause) => match super::open(path)? {
-                    Some(file) if cause.kind() != ErrorKind::NotFound => {
-                        (file, request(F_RDLCK, WHOLE))
-                    }
-                    Some(_) => continue,
+                    Some(_) if cause.kind() == ErrorKind::NotFound => continue,
+                    Some(file) => (file, request(F_RDLCK, WHOLE)),
                     None => return Ok(locked),
                 },
             };
@@ -112,9 +110,8 @@ impl LockedState {
                 return Err(Error::locked(path.display(), describe_engine(&file, path)));
             }
             // Whoever held the lock may have replaced the file.
-            if file.metadata().ok().map(|meta| meta.ino())
-                == path.metadata().ok().map(|meta| meta.ino())
-            {
+            let inode = |meta: std::io::Result<Metadata>| meta.ok().map(|meta| meta.ino());
+            if inode(file.metadata()) == inode(path.metadata()) {
                 locked.file = Some(file);
                 locked.leave_note();
                 return Ok(locked);

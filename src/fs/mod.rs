@@ -3,9 +3,9 @@
 mod lock;
 mod write;
 
-use std::borrow::Cow;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind::{NotADirectory, NotFound};
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 pub use lock::{LockFile, LockGuard, LockedState, lock_folder, state_holder};
@@ -26,18 +26,18 @@ pub fn check_size(size: u64, limit: u64) -> Result<()> {
         0 => format!("{} MiB", limit >> 20),
         gibibytes => format!("{gibibytes} GiB"),
     };
-    if size > limit {
-        let error = error!("too large: {size} bytes is over the limit of {shown}");
-        Err(error)
-    } else {
-        Ok(())
+    if size <= limit {
+        return Ok(());
     }
+    Err(error!(
+        "too large: {size} bytes is over the limit of {shown}"
+    ))
 }
 
 /// Opens a file to read. Only a file that is not there is `None`: an unreadable one is an error.
 pub fn open(path: &Path) -> Result<Option<File>> {
     match File::open(path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        Err(cause) if cause.kind() == NotFound => Ok(None),
         opened => opened
             .map(Some)
             .context(format_args!("cannot read {}", path.display())),
@@ -80,13 +80,11 @@ pub fn decode(bytes: Vec<u8>) -> Result<String> {
         Ok(text) if !text.starts_with('\u{feff}') => text,
         other => {
             let bytes = other.map_or_else(|error| error.into_bytes(), String::into_bytes);
-            match encoding_rs::UTF_8.decode(&bytes) {
-                (text, _, false) => Cow::into_owned(text),
-                _ => {
-                    let error = error!("not text in UTF-8, or in UTF-16 with a byte order mark");
-                    return Err(error.corrupt());
-                }
-            }
+            let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
+                let error = error!("not text in UTF-8, or in UTF-16 with a byte order mark");
+                return Err(error.corrupt());
+            };
+            text.into_owned()
         }
     };
     match memchr::memchr(b'\r', text.as_bytes()) {
@@ -100,9 +98,7 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     let listed =
         std::fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = match listed {
-        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Vec::new()
-        }
+        Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => Vec::new(),
         listed => listed.context(format_args!("cannot list {}", dir.display()))?,
     };
     paths.sort();
@@ -117,7 +113,7 @@ pub fn folder_names(dir: &Path) -> Result<Vec<String>> {
 
 /// Whether something may be at `path`. What cannot be looked at counts as there, so that reading it reports why.
 pub fn present(path: &Path) -> bool {
-    !matches!(path.metadata(), Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory))
+    !matches!(path.metadata(), Err(cause) if matches!(cause.kind(), NotFound | NotADirectory))
 }
 
 pub fn name(path: &Path) -> &str {

@@ -174,11 +174,8 @@ impl Git {
 
     /// Stages these files as they are, or their removal.
     pub fn stage(&self, paths: &[PathBuf]) -> Result<()> {
-        let list = String::from_iter(
-            paths
-                .iter()
-                .map(|path| fs::relative(&self.top, path) + "\0"),
-        );
+        let line = |path: &PathBuf| fs::relative(&self.top, path) + "\0";
+        let list: String = paths.iter().map(line).collect();
         let words = "update-index --add --remove -z --stdin";
         self.run_with(words, &[], list.as_bytes()).map(drop)
     }

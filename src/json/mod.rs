@@ -8,19 +8,21 @@ mod text;
 mod writer;
 
 use std::borrow::Cow;
+use std::iter::zip;
 
 pub use reader::{Kind, Reader, Syntax, Token};
 pub use text::{escape, rounded, unescape, unescape_into};
 pub use writer::{Layout, Spacing, Writer, reformat};
 
+pub type Members<'a> = Vec<(Cow<'a, str>, &'a str)>;
+
 /// The members of an object, in order, each value as its text. Any other value has none.
-pub fn members(text: &str) -> Result<Vec<(Cow<'_, str>, &str)>, Syntax> {
+pub fn members(text: &str) -> Result<Members<'_>, Syntax> {
     let mut reader = Reader::new(text);
     let mut members = Vec::new();
     if reader.expect()?.kind == Kind::BeginObject {
-        while let key @ Token {
-            kind: Kind::Key, ..
-        } = reader.expect()?
+        while let key = reader.expect()?
+            && key.kind == Kind::Key
         {
             let first = reader.expect()?;
             members.push((unescape(key.raw), reader.rest_of(first)?));
@@ -35,11 +37,10 @@ pub fn items(text: &str) -> Result<Vec<&str>, Syntax> {
     let mut reader = Reader::new(text);
     let mut items = Vec::new();
     if reader.expect()?.kind == Kind::BeginArray {
-        loop {
-            match reader.expect()? {
-                token if token.kind == Kind::EndArray => break,
-                first => items.push(reader.rest_of(first)?),
-            }
+        while let first = reader.expect()?
+            && first.kind != Kind::EndArray
+        {
+            items.push(reader.rest_of(first)?);
         }
     }
     Ok(items)
@@ -72,9 +73,7 @@ pub fn equal(a: &str, b: &str, as_f64: bool) -> bool {
             _ => false,
         },
         (Some(b'['), Some(b'[')) => match (items(a), items(b)) {
-            (Ok(a), Ok(b)) => {
-                a.len() == b.len() && a.iter().zip(b).all(|(a, b)| equal(a, b, as_f64))
-            }
+            (Ok(a), Ok(b)) if a.len() == b.len() => zip(a, b).all(|(a, b)| equal(a, b, as_f64)),
             _ => false,
         },
         (Some(b'"'), Some(b'"')) => unescape(a) == unescape(b),
@@ -85,11 +84,7 @@ pub fn equal(a: &str, b: &str, as_f64: bool) -> bool {
     }
 }
 
-pub fn equal_members<'a>(
-    mut a: Vec<(Cow<'a, str>, &'a str)>,
-    mut b: Vec<(Cow<'a, str>, &'a str)>,
-    as_f64: bool,
-) -> bool {
+pub fn equal_members<'a>(mut a: Members<'a>, mut b: Members<'a>, as_f64: bool) -> bool {
     a.sort_by(|x, y| x.0.cmp(&y.0));
     b.sort_by(|x, y| x.0.cmp(&y.0));
     let mut pairs = a.iter().zip(&b);

@@ -96,15 +96,6 @@ impl Writer {
         }
     }
 
-    /// Writes a whole value, given as JSON text in any layout.
-    pub fn value(&mut self, text: &str) -> Result<(), Syntax> {
-        let mut reader = Reader::new(text);
-        while let Some(token) = reader.next()? {
-            self.token(token.kind, token.raw);
-        }
-        Ok(())
-    }
-
     pub fn finish(mut self) -> Vec<u8> {
         if self.layout.final_newline {
             self.out.push(b'\n');
@@ -116,7 +107,10 @@ impl Writer {
 /// The same tokens in another layout.
 pub fn reformat(text: &str, layout: &Layout) -> Result<String, Syntax> {
     let mut writer = Writer::new(layout, text.len());
-    writer.value(text)?;
+    let mut reader = Reader::new(text);
+    while let Some(token) = reader.next()? {
+        writer.token(token.kind, token.raw);
+    }
     String::from_utf8(writer.finish())
         .map_err(|error| Syntax::Unexpected(error.utf8_error().valid_up_to()))
 }

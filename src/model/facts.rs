@@ -123,11 +123,10 @@ impl Facts {
 
     /// Whether the plaintext is absent, stale, or short of digits that the encrypted state has.
     pub fn needs_decrypt(&self) -> bool {
-        let Some(stored) = self.version(Role::Stored) else {
-            return false;
-        };
-        let Some(plaintext) = self.version(Role::Plaintext) else {
-            return true;
+        let (stored, plaintext) = match (self.version(Role::Stored), self.version(Role::Plaintext))
+        {
+            (Some(stored), Some(plaintext)) => (stored, plaintext),
+            (stored, _) => return stored.is_some(),
         };
         self.is_stale() || stored.same_as(plaintext) && stored.is_more_exact_than(plaintext)
     }

@@ -29,11 +29,6 @@ impl Version {
         }
     }
 
-    /// The plaintext's path, if it lies in a file.
-    pub fn path(&self) -> Option<&std::path::Path> {
-        self.address.as_ref()?.path()
-    }
-
     pub fn ciphertext(&self) -> Option<&str> {
         Some(&self.encrypted.as_ref()?.envelope.text)
     }

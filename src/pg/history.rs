@@ -97,7 +97,7 @@ pub(super) fn keeper(server: &Server, table: &Table, catalog: &Catalog) -> Resul
 }
 
 /// Installs the trigger. It runs as its owner and swallows its own failures, so it can fail no write.
-pub fn enable_history(server: &Server, table: &Table, catalog: &Catalog) -> Result<()> {
+pub fn enable(server: &Server, table: &Table, catalog: &Catalog) -> Result<()> {
     let (states, history) = (table.sql(), history(table).sql());
     let body = format!(
         "BEGIN \
@@ -125,7 +125,7 @@ pub fn enable_history(server: &Server, table: &Table, catalog: &Catalog) -> Resu
 }
 
 /// Removes the trigger. What it has kept stays.
-pub fn disable_history(server: &Server, table: &Table) -> Result<()> {
+pub fn disable(server: &Server, table: &Table) -> Result<()> {
     schema::define(server, &drop_trigger(table))?
         .map_err(|fault| locks::explain_on(server, table, fault))
 }

@@ -171,10 +171,8 @@ impl Encryption {
     }
 
     pub fn recipients(&self, target: &Target) -> Result<Recipients> {
-        let missing = || {
-            error!("there is no {RULES_FILE}, so there is nobody to encrypt to")
-                .hint("run `tgstate init`")
-        };
+        let cause = || error!("there is no {RULES_FILE}, so there is nobody to encrypt to");
+        let missing = || cause().hint("run `tgstate init`");
         let rule = self.rule_recipients(&target.plaintext)?;
         let rule = rule.ok_or_else(missing)?;
         if self.config.vault.transit_key.is_none() {
@@ -231,19 +229,14 @@ impl Encryption {
         cause.kind == Kind::Unavailable || self.vault.address().is_err()
     }
 
-    /// With Vault down, or `despite_denial`, the age recipients alone are better than no write.
-    fn draw_key(
-        &self,
-        recipients: &Recipients,
-        old: Option<&Decrypted>,
-        despite_denial: bool,
-    ) -> Result<Wrapped> {
+    /// With Vault down, or with `denied` even if it says no, the age recipients alone are better than no write.
+    fn draw_key(&self, to: &Recipients, old: Option<&Decrypted>, denied: bool) -> Result<Wrapped> {
         let key_for = |recipients| match self.reusable_key(recipients, old) {
             Some(key) => Ok(key),
             None => self.keyring.generate(recipients),
         };
-        match (key_for(recipients), &recipients.without_transit()) {
-            (Err(cause), Some(local)) if despite_denial || self.is_vault_absent(&cause) => {
+        match (key_for(to), &to.without_transit()) {
+            (Err(cause), Some(local)) if denied || self.is_vault_absent(&cause) => {
                 let key = key_for(local)?;
                 warning!(
                     "encrypting with age alone, without Transit: {cause}; a later `tgstate encrypt` adds Transit"
@@ -256,13 +249,12 @@ impl Encryption {
 
     /// A version as a kept copy holds it.
     pub fn encrypt_copy(&self, target: &Target, version: &Version) -> Result<Version> {
-        if version.encrypted.is_some() {
-            return Ok(version.clone());
+        if version.encrypted.is_none()
+            && let Some(recipients) = self.copy_recipients(target)?
+        {
+            return Self::encrypt(version, None, &self.draw_key(&recipients, None, true)?);
         }
-        let Some(recipients) = self.copy_recipients(target)? else {
-            return Ok(version.clone());
-        };
-        Self::encrypt(version, None, &self.draw_key(&recipients, None, true)?)
+        Ok(version.clone())
     }
 
     /// Values that `old` has too, under the same key, keep their ciphertext.

@@ -32,10 +32,8 @@ impl Journal {
 
     /// A stack's lock as it is now, if one is configured.
     pub fn fetch(&self, stack: &str) -> Result<Option<Lock>> {
-        let Some(pattern) = &self.pattern else {
-            return Ok(None);
-        };
-        Lock::read(&self.vault, &pattern.fill(stack)).map(Some)
+        let path = self.pattern.as_ref().map(|pattern| pattern.fill(stack));
+        path.map(|path| Lock::read(&self.vault, &path)).transpose()
     }
 
     /// The same for a reader, who asks once.

@@ -58,20 +58,17 @@ pub fn trace(repo: &Repo, target: &Target, newer: &Version, older: &State) -> Ve
     if !may_descend || newer.descends_from(older) {
         return traced;
     }
-    let proved = if history_has(repo, newer, older) {
-        Relation::Descendant
-    } else {
+    let mut proved = Relation::Descendant;
+    if !history_has(repo, newer, older) {
         let mut row = newer.clone();
         add_origin(repo, target, &mut row);
         // The row may have passed through any version after the last one that is known.
-        let last_known = row.ancestry.ancestors.first().map(|version| version.0);
-        if last_known < Some(older.serial) {
+        if row.ancestry.ancestors.first().map(|last| last.0) < Some(older.serial) {
             return traced;
         }
-        relation(&row, older)
-    };
-    let proof = (older.version_id(), proved);
-    traced.state.ancestry.proved.push(proof);
+        proved = relation(&row, older);
+    }
+    traced.state.ancestry.prove(older, proved);
     traced
 }
 

@@ -106,10 +106,8 @@ impl Repo {
             root: root.clone(),
         });
         let vault = Arc::new(Vault::new(config.vault.address.clone(), login));
-        let (offline, mut lock_pattern) = (options.without_vault, config.vault.lock.clone());
-        if offline {
-            lock_pattern = None;
-        }
+        let offline = options.without_vault;
+        let lock_pattern = (!offline).then(|| config.vault.lock.clone()).flatten();
         Ok(Self {
             finder: Finder::new(&root, loader, &config.exclude, checkout.ignore.clone())?,
             encryption: Encryption::new(checkout.clone(), config.clone(), vault.clone(), offline),

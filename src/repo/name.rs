@@ -50,10 +50,8 @@ impl StateName {
         let Some(row) = address.as_row() else {
             return Ok(address.to_string());
         };
-        Ok(match other_server(repo, row)? {
-            Some(label) => format!("{}@{label}", row.name()),
-            None => row.name(),
-        })
+        let server = other_server(repo, row)?.map(|label| format!("@{label}"));
+        Ok(row.name() + &server.unwrap_or_default())
     }
 
     /// The target for a row that no stack claims. Its path lies beside a real stack's, to get the same recipients.

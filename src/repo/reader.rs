@@ -67,10 +67,8 @@ impl<'a> Reader<'a> {
     }
 
     pub fn plaintext(&mut self) -> Result<Found> {
-        match self.target.address.plaintext() {
-            Some(address) => self.read(&address),
-            None => Ok(Found::Nothing),
-        }
+        let address = self.target.address.plaintext();
+        address.map_or(Ok(Found::Nothing), |at| self.read(&at))
     }
 
     /// The stored state, else a plaintext that is not encrypted yet. A placeholder is neither.

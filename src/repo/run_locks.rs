@@ -89,8 +89,7 @@ impl<'a> RunLocks<'a> {
     /// Frees the journal's locks, and leaves in them what was published.
     pub fn release(&self) -> Result<()> {
         let release = |stack: &String| self.repo.journal.release(stack);
-        let results = self.journal.iter().map(release);
-        results.fold(Ok(()), Result::and)
+        self.journal.iter().map(release).fold(Ok(()), Result::and)
     }
 
     /// Runs `work`, and meanwhile renews the token, the lease and the locks, each well before it lapses.

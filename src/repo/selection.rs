@@ -65,8 +65,8 @@ impl<'a> Selection<'a> {
     /// Leaves out the stacks of other tiers. One that was named stays, to be reported as skipped.
     pub fn only(mut self, tier: Tier) -> Self {
         let is_unknown = |stack: &Stack| matches!(stack.backend, BackendConfig::Unknown(_));
-        self.stacks
-            .retain(|stack| self.named || stack.tier() == Some(tier) || is_unknown(stack));
+        let stays = |stack: &Arc<Stack>| stack.tier().map_or(is_unknown(stack), |own| own == tier);
+        self.stacks.retain(|stack| self.named || stays(stack));
         self
     }
 

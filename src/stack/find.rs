@@ -16,12 +16,13 @@ use crate::hcl::{self, CONFIG_NAMES, Loader, module};
 /// A folder with one of these entries is another project.
 const BOUNDARIES: [&str; 2] = [".git", crate::config::FILE];
 
+type Visit<'a> = &'a mut dyn FnMut(&Path, &[PathBuf]) -> bool;
+
 pub struct Finder {
     pub root: PathBuf,
     pub(super) loader: Loader,
     exclude: GlobSet,
     ignore: Arc<Ignore>,
-
     candidates: OnceLock<Result<Vec<Folder>>>,
     included: OnceLock<HashSet<PathBuf>>,
     called: OnceLock<HashSet<PathBuf>>,
@@ -73,7 +74,6 @@ impl Finder {
         ignore: Arc<Ignore>,
     ) -> Result<Self> {
         let (candidates, included, called, located) = Default::default();
-
         Ok(Self {
             root: root.to_owned(),
             loader,
@@ -93,32 +93,20 @@ impl Finder {
 
     /// Visits each folder of the project with its entries, but no hidden or ignored one, and none below one
     /// for which `visit` returns `false`.
-    pub fn walk(
-        &self,
-        dir: &Path,
-        visit: &mut impl FnMut(&Path, &[PathBuf]) -> bool,
-    ) -> Result<()> {
+    pub fn walk(&self, dir: &Path, visit: Visit<'_>) -> Result<()> {
         self.walk_where(dir, &|_| true, visit)
     }
 
-    fn walk_where(
-        &self,
-        dir: &Path,
-        enter: &impl Fn(&Path) -> bool,
-        visit: &mut impl FnMut(&Path, &[PathBuf]) -> bool,
-    ) -> Result<()> {
+    fn walk_where(&self, dir: &Path, enter: &dyn Fn(&Path) -> bool, visit: Visit) -> Result<()> {
         let (mut entries, mut below) = (Vec::new(), Vec::new());
         let unreadable = format_args!("cannot list {}", dir.display());
         for entry in std::fs::read_dir(dir).context(unreadable)? {
             let entry = entry.context(unreadable)?;
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                &mut below
-            } else {
-                &mut entries
+                below.push(entry.path());
             }
-            .push(entry.path());
+            entries.push(entry.path());
         }
-        entries.extend(below.iter().cloned());
         let is_boundary = |entry: &PathBuf| BOUNDARIES.contains(&fs::name(entry));
         if dir != self.root && entries.iter().any(is_boundary) {
             return Ok(());
@@ -143,9 +131,8 @@ impl Finder {
 
     /// Those whose path ends with `name`. A folder with two links has no folder in it, and need not be listed.
     pub(super) fn candidates_named(&self, name: &str) -> Result<Vec<Folder>> {
-        let mut found = self.find(|dir| {
-            dir.ends_with(name) || !dir.metadata().is_ok_and(|meta| meta.nlink() == 2)
-        })?;
+        let is_leaf = |dir: &Path| dir.metadata().is_ok_and(|meta| meta.nlink() == 2);
+        let mut found = self.find(|dir| dir.ends_with(name) || !is_leaf(dir))?;
         found.retain(|folder| folder.dir.ends_with(name));
         Ok(found)
     }

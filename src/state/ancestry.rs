@@ -91,13 +91,17 @@ pub struct Ancestry {
     pub ancestors: Vec<VersionId>,
     pub provenance: Provenance,
     /// What this version is to older ones, where something other than its own record shows that. Never stored.
-    pub proved: Vec<(VersionId, Relation)>,
+    proved: Vec<(VersionId, Relation)>,
 }
 
 impl Ancestry {
     pub fn add_parent(&mut self, parent: VersionId, its_ancestors: &[VersionId]) {
         self.ancestors.push(parent);
         self.inherit(its_ancestors);
+    }
+
+    pub fn prove(&mut self, older: &State, relation: Relation) {
+        self.proved.push((older.version_id(), relation));
     }
 
     /// Adds ancestors, and forgets the oldest.

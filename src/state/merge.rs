@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::State;
-use super::parts::{Item, Members, Parts};
+use super::parts::{Item, Parts};
 use crate::error::{Against, Problem, Result, error};
-use crate::json::{self, Layout};
+use crate::json::{self, Layout, Members};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {

@@ -1,11 +1,8 @@
 //! A state taken apart into resource instances and outputs, each a slice of its text.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use crate::json::{self, get, get_string};
-
-pub(super) type Members<'a> = Vec<(Cow<'a, str>, &'a str)>;
+use crate::json::{self, Members, get, get_string};
 
 pub struct Parts<'a> {
     text: &'a str,

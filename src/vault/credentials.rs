@@ -20,7 +20,7 @@ pub struct Credentials {
 
 /// The login at `path`. If the database has just rejected its password, it may have been rotated, and is fetched
 /// once more.
-pub fn credentials(vault: &Vault, path: &str, rejected: Option<&Secret>) -> Result<Credentials> {
+pub fn get(vault: &Vault, path: &str, rejected: Option<&Secret>) -> Result<Credentials> {
     let mut cached = lock(&vault.credentials);
     let stale = matches!(&*cached, Some(Ok(known)) if Some(&known.password) == rejected && !known.fetched_again);
     if stale {
@@ -63,7 +63,7 @@ fn fetch(vault: &Vault, path: &str, fetched_again: bool) -> Result<Credentials> 
     })
 }
 
-pub fn require_credentials(vault: &Vault, path: &str) -> Result<()> {
+pub fn require(vault: &Vault, path: &str) -> Result<()> {
     vault.require(&api_path(vault, path.trim_matches('/'))?.0, &["read"])
 }
 

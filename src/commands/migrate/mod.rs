@@ -283,7 +283,8 @@ impl Migration<'_> {
             if !lacking.is_empty() {
                 error.message += &format!("; {} lacks {}", stored.label, some_of(&lacking, 20));
             }
-            if verdict != Verdict::Unrelated && from.is_empty() && source.path().is_some() {
+            let is_file = source.address.as_ref().is_some_and(|at| !at.is_remote());
+            if verdict != Verdict::Unrelated && from.is_empty() && is_file {
                 hint = format!("{} to keep the work of both; {hint}", id.run("merge", ""));
             }
         }

@@ -178,8 +178,8 @@ pub fn newest(
         )));
     }
     copies.retain(|copy| copy.serial < newest.serial);
-    let proof = |copy: &Version| (copy.version_id(), Relation::Descendant);
-    let ancestry = &mut newest.state.ancestry;
-    ancestry.proved.extend(copies.into_iter().map(proof));
+    for older in copies {
+        newest.state.ancestry.prove(older, Relation::Descendant);
+    }
     Ok(newest)
 }

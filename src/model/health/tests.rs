@@ -8,10 +8,8 @@ use crate::state::sample;
 
 /// `l5ab` is serial 5 of the lineage `l`, with the resources `a` and `b`.
 fn version(text: &str) -> Version {
-    Version::new(
-        sample(&text[..1], text[1..2].parse().unwrap(), &text[2..]),
-        "it",
-    )
+    let serial = text[1..2].parse().unwrap();
+    Version::new(sample(&text[..1], serial, &text[2..]), "it")
 }
 
 fn add(facts: &mut Facts, role: Role, text: &str) {
