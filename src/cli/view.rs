@@ -90,10 +90,8 @@ fn list(report: &Report) -> String {
 
 fn outcomes(report: &Report) -> String {
     let mut table = Table::new(["STACK", "OUTCOME", "SERIAL", "LINEAGE", "DETAIL"]);
-    let verb = match report.dry_run {
-        true => "would delete",
-        false => "deleted",
-    };
+    let is_plan = report.dry_run;
+    let verb = if is_plan { "would delete" } else { "deleted" };
     for entry in &report.stacks {
         let removed =
             (!entry.removed.is_empty()).then(|| format!("{verb} {}", entry.removed.join(", ")));

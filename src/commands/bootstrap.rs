@@ -7,10 +7,8 @@ use super::options::{Stacks, Writing};
 use crate::env::{self, Secret};
 use crate::error::{Result, error};
 use crate::model::{Purpose, Role, first_blocking, health};
-use crate::repo::{
-    Entry, Listing, Outcome, Reader, Repo, Report, Transaction, checks, gather, work_on,
-    working_copy,
-};
+use crate::repo::{Entry, Listing, Outcome, Reader, Repo, Report, Transaction};
+use crate::repo::{check, checks, gather, work_on, working_copy};
 use crate::stack::Target;
 use crate::{fs, notice};
 
@@ -75,8 +73,7 @@ fn prepare(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
         return first_blocking(health(&target.id, &facts), Purpose::Read);
     }
     let mut transaction = Transaction::begin(repo, target)?;
-    let facts = gather(&mut transaction.reader, Purpose::Read)?;
-    first_blocking(health(&target.id, &facts), Purpose::Read)?;
+    let facts = check(&mut transaction.reader, Purpose::Read)?;
     match (facts.newest(), facts.version(Role::Stored)) {
         (Some(newest), Some(stored)) if newest.same_as(stored) => {
             return working_copy::decrypt(&mut transaction, stored, None, entry);
@@ -115,9 +112,10 @@ fn export(
     repo.checkout.check_ignorable(file)?;
     if !repo.dry_run {
         repo.checkout.ensure_file_ignored(file)?;
-        match for_github {
-            true => fs::append(file, &text)?,
-            false => fs::write(file, &text, fs::PRIVATE)?,
+        if for_github {
+            fs::append(file, &text)?;
+        } else {
+            fs::write(file, &text, fs::PRIVATE)?;
         }
     }
     let names: Vec<_> = variables.iter().map(|(name, _)| *name).collect();

@@ -122,9 +122,11 @@ fn switch_table(repo: &Repo, pg: &Pg, enable: bool) -> Result<Outcome> {
     pg.creation.check(table, &catalog)?;
     if !repo.dry_run {
         schema::create(&server, table, &catalog, &pg.creation)?;
-        repo.checkout.lock_timeout.wait(|| match enable {
-            true => history::enable(&server, table, &catalog),
-            false => history::disable(&server, table),
+        repo.checkout.lock_timeout.wait(|| {
+            if enable {
+                return history::enable(&server, table, &catalog);
+            }
+            history::disable(&server, table)
         })?;
     }
     if enable {

@@ -110,8 +110,9 @@ impl Retirement<'_> {
                 return Err(error.refused(Problem::Unmigrated).hint(hint));
             }
         }
-        let is_remembered = repo.base_version(target).is_some()
-            || recorded::last_write(repo, target)?.is_some_and(|last| !last.retired);
+        let last = recorded::last_write(repo, &target.id, None)?;
+        let is_remembered =
+            repo.base_version(target).is_some() || last.is_some_and(|it| !it.retired);
         if is_remembered || recorded::entry(repo, target)?.is_some() {
             transaction.change_ledger(LedgerChange::Forget(None));
             transaction.commit()?;

@@ -28,7 +28,7 @@ pub fn gather(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
         facts.ledger = Some(entry.lowest());
         facts.ledger_has_address = entry.address == target.address;
     }
-    facts.last_write = recorded::last_write(repo, target)?;
+    facts.last_write = recorded::last_write(repo, &target.id, entry.as_ref())?;
     add_copies(reader, &mut facts)?;
     if target.address.is_encrypted() {
         add_local(repo, target, purpose, &mut facts)?;

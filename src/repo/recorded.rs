@@ -84,12 +84,12 @@ pub fn is_known(repo: &Repo, lineage: &str, address: &Address) -> Result<bool> {
     Ok(entries.any(|entry| entry.addresses().any(|known| known == address)))
 }
 
-/// What this clone last wrote, if this branch does not know of it.
-pub fn last_write(repo: &Repo, target: &Target) -> Result<Option<LastWrite>> {
-    let Some(last) = repo.last_writes.get(&target.id)? else {
+/// What this clone last wrote, if this branch, where the state has `entry`, does not know of it.
+pub fn last_write(repo: &Repo, id: &StateId, entry: Option<&Entry>) -> Result<Option<LastWrite>> {
+    let Some(last) = repo.last_writes.get(id)? else {
         return Ok(None);
     };
-    let is_entered = entry(repo, target)?.is_some_and(|entry| entry.address == last.address);
+    let is_entered = entry.is_some_and(|entry| entry.address == last.address);
     let is_known = !last.retired && (is_entered || is_known(repo, &last.lineage, &last.address)?);
     Ok((!is_known).then_some(last))
 }

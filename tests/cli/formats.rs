@@ -37,9 +37,10 @@ fn version_1_of_every_format_opens() {
 fn version_2_of_the_ledger_and_the_manifest_open_with_the_clones_last_writes() {
     let world = World::new(&["zero"], &["one"]).database();
     let conn_str = world.env["PG_CONN_STR"].clone();
-    let config = format!("{{ schema_name = \"one\", conn_str = \"{conn_str}\" }}");
-    let hcl = format!("remote_state {{\n  backend = \"pg\"\n  config = {config}\n}}\n");
-    world.write("stacks/one/terragrunt.hcl", hcl);
+    world.set_backend(
+        "one",
+        &format!("schema_name = \"one\", conn_str = \"{conn_str}\""),
+    );
     let world = world.without("PG_CONN_STR").with("SERVER", conn_str);
     // The fixture's server gives way to the test's before tgstate sees it.
     world.sh("cd $PROJECT/testdata/formats; cp v1/key.txt ~/.config/sops/age/keys.txt; cp -R v2/repository/. $OLDPWD; cp -R v2/private $OLDPWD/.git/tgstate; cp -R v2/backup $OLDPWD/..; cd -

@@ -23,12 +23,11 @@ fn url(world: &World, host: &str, suffix: &str) -> String {
 }
 
 fn set_database(world: &World, stack: &str, host: &str, suffix: &str) {
-    let config = format!(
-        "{{ conn_str = \"{}\", schema_name = \"app\" }}",
-        url(world, host, suffix)
+    let url = url(world, host, suffix);
+    world.set_backend(
+        stack,
+        &format!("conn_str = \"{url}\", schema_name = \"app\""),
     );
-    let hcl = format!("remote_state {{\n  backend = \"pg\"\n  config = {config}\n}}\n");
-    world.write(&format!("stacks/{stack}/terragrunt.hcl"), hcl);
 }
 
 fn rows(world: &World, suffix: &str) -> Vec<String> {

@@ -12,11 +12,6 @@ fn migrated(stacks: &[&str]) -> World {
     world
 }
 
-fn set_backend(world: &World, stack: &str, config: &str) {
-    let hcl = format!("remote_state {{\n  backend = \"pg\"\n  config = {{ {config} }}\n}}\n");
-    world.write(&format!("stacks/{stack}/terragrunt.hcl"), hcl);
-}
-
 #[test]
 fn a_row_that_changes_while_retire_waits_is_left() {
     let world = migrated(&["app"]);
@@ -33,7 +28,7 @@ fn a_row_that_changes_while_retire_waits_is_left() {
 #[test]
 fn a_state_that_is_only_unmigrated_is_not_forgotten() {
     let world = migrated(&["app"]);
-    set_backend(&world, "app", "schema_name = \"next\"");
+    world.set_backend("app", "schema_name = \"next\"");
     let said = world.expect(3, "tgstate retire stacks/app", &["not missing"]);
     world.follow(&said, "migrate");
     assert_eq!(digest(&world.row("next")), "2:ab");
@@ -44,8 +39,7 @@ fn a_row_that_a_stack_reaches_under_another_host_name_is_that_stacks() {
     let world = migrated(&["app"]);
     let alias = world.env["PG_CONN_STR"].replace("127.0.0.1", "localhost");
     world.sh("mv stacks/app stacks/web");
-    set_backend(
-        &world,
+    world.set_backend(
         "web",
         &format!("schema_name = \"app\", conn_str = \"{alias}\""),
     );
@@ -87,8 +81,7 @@ fn a_database_that_does_not_answer_has_not_lost_the_state() {
     let world = migrated(&["app"]);
     world.sql(&format!("CREATE DATABASE {0}_own OWNER {0}", world.name));
     let own = world.env["PG_CONN_STR"].replace('?', "_own?");
-    set_backend(
-        &world,
+    world.set_backend(
         "app",
         &format!("schema_name = \"app\", conn_str = \"{own}\""),
     );
@@ -170,8 +163,7 @@ fn a_destroyed_predecessor_does_not_hide_a_lost_first_apply() {
 fn another_stacks_server_need_not_be_up() {
     let world = migrated(&["dev", "prod"]);
     let away = world.via(free_port()).env["PG_CONN_STR"].clone();
-    set_backend(
-        &world,
+    world.set_backend(
         "prod",
         &format!("schema_name = \"dev\", conn_str = \"{away}\""),
     );

@@ -144,13 +144,13 @@ impl Migration<'_> {
         let Some(newest) = self.plan_destination(&mut transaction, &sources, entry)? else {
             // There is no state anywhere. If there should be one, an emptied source is the likeliest cause.
             entry.outcome = Outcome::New;
-            let is_new = check(&mut transaction.reader, Purpose::Read);
+            let Err(error) = check(&mut transaction.reader, Purpose::Read) else {
+                return Ok(());
+            };
             for source in &sources {
-                if is_new.is_err() {
-                    source.found.clone()?.not_empty()?;
-                }
+                source.found.clone()?.not_empty()?;
             }
-            return is_new.map(drop);
+            return Err(error);
         };
         entry.describe(&newest);
         let mut why = Removal::ContainedIn(&newest);

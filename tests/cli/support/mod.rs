@@ -76,6 +76,12 @@ impl World {
         self.database_on(&POSTGRES)
     }
 
+    /// Gives a stack a pg backend of its own, with these settings.
+    pub fn set_backend(&self, stack: &str, config: &str) {
+        let hcl = format!("remote_state {{\n  backend = \"pg\"\n  config = {{ {config} }}\n}}\n");
+        self.write(&format!("stacks/{stack}/terragrunt.hcl"), hcl);
+    }
+
     pub fn vault(&self) -> Self {
         self.vault_on(&VAULT)
     }
