@@ -29,6 +29,7 @@ const NO_ENC: &str = "rm -rf .git/tgstate .tgstate.ledger.yaml; find state -name
 const NO_PLAIN: &str = "rm -rf .git/tgstate; find state -name '*.tfstate' -delete";
 /// The values in a state of 470 MB.
 const HUGE: usize = 2_560_000;
+const CALLS: f64 = 20.0;
 const SOPS: &str = "sops --input-type json --output-type json";
 const EMPTY_DATABASE: &str = "psql -q \"${ADMIN%/*}/postgres\" -c \"DROP DATABASE $NAME (FORCE)\" -c \"CREATE DATABASE $NAME OWNER $NAME\" -c CHECKPOINT";
 
@@ -441,6 +442,42 @@ impl Bench {
         );
     }
 
+    /// What the gate adds to a call, on a median state, with an engine that does nothing.
+    fn gate(&mut self) {
+        let [small, large] = [105, 1050].map(|count| {
+            let world = self.estate(&estate::sizes(count), None);
+            let mut figures = Vec::new();
+            world.sh("tgstate -q encrypt --remove; mkdir ~/idle; ln -s /bin/true ~/idle/tofu");
+            let links = world.sh("tgstate activate --path");
+            let mut add = |name, world: &World, verb: &str| {
+                let unit = world.at("stacks/s52");
+                let dir = unit.sh(
+                    "tgstate -q run -- terragrunt init >/dev/null 2>&1; echo .terragrunt-cache/*/*",
+                );
+                let path = format!("{}/idle:{}", world.home.display(), world.env["PATH"]);
+                let call = |path: String| {
+                    let engine = unit.with("PATH", path).at(&dir);
+                    // One call is shorter than the noise of starting a shell.
+                    let line = format!("for _ in $(seq {CALLS}); do tofu {verb}; done");
+                    time(&engine, "", &line).seconds * 1e3 / CALLS
+                };
+                figures.push((name, call(format!("{links}:{path}")) - call(path)));
+            };
+            add("nothing to do: `version`", &world, "version");
+            add("Tier 0: `plan`", &world, "plan");
+            add("Tier 0: `apply`", &world, "apply");
+            let (world, _) = self.tier1(&world, self.postgres.port, "");
+            world.sh("tgstate -q migrate");
+            add("Tier 1, login from Vault: `plan`", &world, "plan");
+            add("Tier 1, login from Vault: `apply`", &world, "apply");
+            figures
+        });
+        heading(&["The gate adds", "105 stacks", "1,050 stacks"]);
+        for ((name, small), (_, large)) in small.into_iter().zip(large) {
+            println!("| {name} | {small:.1} ms | {large:.1} ms |");
+        }
+    }
+
     fn latency(&mut self) {
         let delayed = |port| relay(port, Duration::from_millis(20), |_| After::GoOn);
         let ((postgres, connections), (vault, _)) =
@@ -510,6 +547,9 @@ fn main() {
     );
     if wanted("peers") {
         bench.peers();
+    }
+    if wanted("gate") {
+        bench.gate();
     }
     if wanted("latency") {
         bench.latency();

@@ -18,6 +18,8 @@ pinned() {
     terragrunt) echo "1.0.6 terragrunt" ;;
     shellcheck) echo "0.11.0 shellcheck" ;;
     jq) echo "1.8.2 jq" ;;
+    fish) echo "4.6.0 fish" ;;
+    zsh) echo "5.9 zsh" ;;
   esac
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 
 use crate::error::{Problem, Result, error};
-use crate::fs::{self, LockFile, LockGuard};
+use crate::fs::{self, InheritedLocks, LockFile, LockGuard};
 use crate::git::{Git, Ignore};
 use crate::threads::LockTimeout;
 
@@ -27,6 +27,7 @@ pub struct Checkout {
     pub ignore: Arc<Ignore>,
     pub lock_timeout: LockTimeout,
     locks: OnceLock<Result<LockFile>>,
+    inherited: OnceLock<Result<InheritedLocks>>,
 }
 
 pub fn short_hash(text: &str, bytes: usize) -> String {
@@ -43,6 +44,7 @@ impl Checkout {
             ignore,
             lock_timeout: LockTimeout::new(lock_timeout),
             locks: OnceLock::new(),
+            inherited: OnceLock::new(),
         }
     }
 
@@ -94,17 +96,27 @@ impl Checkout {
         fs::relative(self.git.as_ref().map_or(&self.root, |git| &git.top), path)
     }
 
+    pub fn make_clone_dir(&self) -> Result<PathBuf> {
+        let folder = self.clone_dir();
+        fs::create_dirs(&folder, 0o700)?;
+        // The folder may yet become part of a repository.
+        if self.git.is_none() && !folder.join(".gitignore").exists() {
+            fs::append(&folder.join(".gitignore"), "*\n")?;
+        }
+        Ok(folder)
+    }
+
     fn locks(&self) -> Result<&LockFile> {
-        let open = || {
-            let folder = self.clone_dir();
-            fs::create_dirs(&folder, 0o700)?;
-            // The folder may yet become part of a repository.
-            if self.git.is_none() && !folder.join(".gitignore").exists() {
-                fs::append(&folder.join(".gitignore"), "*\n")?;
-            }
-            LockFile::open(&folder.join("clone"))
-        };
+        let open = || LockFile::open(&self.make_clone_dir()?.join("clone"));
         self.locks.get_or_init(open).as_ref().map_err(Clone::clone)
+    }
+
+    pub fn inherited_locks(&self) -> Result<&InheritedLocks> {
+        let open = || InheritedLocks::open(&self.make_clone_dir()?.join("in-use"));
+        self.inherited
+            .get_or_init(open)
+            .as_ref()
+            .map_err(Clone::clone)
     }
 
     /// Takes the clone's lock on a path if it is free.
@@ -123,7 +135,25 @@ impl Checkout {
 
     /// Takes a lock that others may hold at the same time.
     pub fn lock_shared(&self, path: &Path) -> Result<LockGuard<'_>> {
+        self.lock_timeout.wait(|| self.try_lock_shared(path))
+    }
+
+    pub fn try_lock_shared(&self, path: &Path) -> Result<LockGuard<'_>> {
         self.locks()?.take(&self.clone_wide(path), true)
+    }
+
+    /// Whether a process above this one has the lock on a path.
+    pub fn is_locked_above(&self, path: &Path) -> bool {
+        crate::env::parents().next().is_some()
+            && self
+                .locks()
+                .is_ok_and(|locks| locks.is_held_above(&self.clone_wide(path)))
+    }
+
+    /// Whether one below it is still working under this one's.
+    pub fn is_locked_below(&self, path: &Path) -> bool {
+        self.locks()
+            .is_ok_and(|locks| locks.is_held_below(&self.clone_wide(path)))
     }
 
     pub fn lock_holder(&self, path: &Path) -> Option<String> {

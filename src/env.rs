@@ -1,7 +1,8 @@
 //! The process's environment, read once, and the type that keeps secrets out of messages.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use zeroize::Zeroizing;
@@ -43,6 +44,72 @@ pub fn username() -> String {
     };
     let name = var("USER").map(String::from).or_else(account);
     name.unwrap_or_else(|| "unknown".into())
+}
+
+/// The tgstate processes above this one, the nearest first. It works under their locks.
+pub const PARENTS: &str = "TGSTATE_RUN_PIDS";
+
+pub fn parents() -> impl Iterator<Item = i32> {
+    let pids = var(PARENTS).unwrap_or_default().split(' ');
+    pids.filter_map(|pid| pid.parse().ok())
+}
+
+/// Whether a program is tgstate under another name, of this release or any other.
+pub fn is_tgstate(program: &Path) -> bool {
+    let Ok(real) = program.canonicalize() else {
+        return false;
+    };
+    real.ends_with("tgstate") || std::env::current_exe().is_ok_and(|own| own == real)
+}
+
+/// `PATH`, with a folder put first.
+pub fn path_with(dir: &Path) -> OsString {
+    let mut path = OsString::from(dir);
+    if let Some(rest) = std::env::var_os("PATH") {
+        path.extend([":".as_ref(), rest.as_os_str()]);
+    }
+    path
+}
+
+/// A program as a shell would find it, were it not for the gate's links.
+pub fn real_program(name: impl AsRef<std::ffi::OsStr>) -> Option<PathBuf> {
+    which::which_all(name).ok()?.find(|path| !is_tgstate(path))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Engine {
+    OpenTofu,
+    Terraform,
+}
+
+impl Engine {
+    /// By the name of its program.
+    pub fn of(program: &Path) -> Self {
+        let name = program.file_name().unwrap_or_default().to_string_lossy();
+        if name.contains("terraform") {
+            return Self::Terraform;
+        }
+        Self::OpenTofu
+    }
+
+    /// The one that Terragrunt would run, unless a unit names another.
+    pub fn usual() -> Self {
+        static USUAL: LazyLock<Engine> = LazyLock::new(|| match var("TG_TF_PATH") {
+            Some(program) => Engine::of(program.as_ref()),
+            None if real_program("tofu").is_none() && real_program("terraform").is_some() => {
+                Engine::Terraform
+            }
+            None => Engine::OpenTofu,
+        });
+        *USUAL
+    }
+
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::OpenTofu => "tofu",
+            Self::Terraform => "terraform",
+        }
+    }
 }
 
 /// Text that has no `Display` and no `Debug`, and is wiped when dropped.

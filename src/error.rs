@@ -4,10 +4,12 @@
 
 use std::fmt::{self, Display};
 
+use serde::{Deserialize, Serialize};
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The class of an error, which decides the exit code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Failed,
     /// Stored bytes are not what they claim to be.
@@ -22,7 +24,7 @@ pub enum Kind {
 }
 
 /// What is wrong with a state, or why a command will not go on. Reports give its name as the outcome.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Problem {
     Behind(Against),
@@ -53,10 +55,14 @@ pub enum Problem {
     Unwritable,
     /// The journal cannot be read, so a later state elsewhere would go unseen.
     Unchecked,
+    /// The gate cannot tell which state a call would use.
+    Unplaced,
+    /// An engine outside the gate would not see the state.
+    Ungated,
 }
 
 /// What a state fell short of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Against {
     State,
     Ledger,
@@ -64,7 +70,7 @@ pub enum Against {
     LastWrite,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Error {
     #[serde(skip)]
     pub kind: Kind,

@@ -9,12 +9,14 @@ use crate::config::Config;
 use crate::env::{self, Secret};
 use crate::error::{Result, error};
 use crate::model::{Address, Row, ServerId};
-use crate::pg::{ConnInfo, Login, Server};
+use crate::pg::{ConnInfo, Login, SHARED_LOGIN, Server};
 use crate::stack::{Stack, Target};
 use crate::threads::Memo;
 use crate::vault::{Vault, credentials};
 
 const CONN_STR: &str = "PG_CONN_STR";
+
+pub type Variables = Vec<(&'static str, Secret)>;
 
 pub struct Databases {
     root: PathBuf,
@@ -91,7 +93,20 @@ impl Databases {
             }
         };
         self.act_as_owner(&mut info);
-        Server::new(info.with_environment()?, self.login()).map(Arc::new)
+        let login = self.login();
+        if let (Some(_), Some(user), Some(password)) = (
+            env::var(SHARED_LOGIN),
+            env::var("PGUSER"),
+            env::var("PGPASSWORD"),
+        ) {
+            if login.is_some() {
+                credentials::assume(&self.vault, user, Secret::new(password));
+            } else {
+                info.set_default("user", user);
+                info.password.get_or_insert(Secret::new(password));
+            }
+        }
+        Server::new(info.with_environment()?, login).map(Arc::new)
     }
 
     fn act_as_owner(&self, info: &mut ConnInfo) {
@@ -100,11 +115,25 @@ impl Databases {
         }
     }
 
-    /// `PG_CONN_STR`, else `postgres.url` spelled out so that no variable can send it elsewhere or weaken it.
+    /// The user's `PG_CONN_STR`. One that tgstate has exported only repeats the settings.
+    fn given(&self) -> Option<&'static str> {
+        let text = env::var(CONN_STR)?;
+        let Ok(Some(mut configured)) = self.configured() else {
+            return Some(text);
+        };
+        self.act_as_owner(&mut configured);
+        (configured.to_url() != text).then_some(text)
+    }
+
     fn shared_settings(&self) -> Result<Option<ConnInfo>> {
-        if let Some(text) = env::var(CONN_STR) {
-            return ConnInfo::parse(text).map(Some);
+        match self.given() {
+            Some(text) => ConnInfo::parse(text).map(Some),
+            None => self.configured(),
         }
+    }
+
+    /// `postgres.url`, spelled out so that no variable can send it elsewhere or weaken it.
+    fn configured(&self) -> Result<Option<ConnInfo>> {
         let Some(url) = &self.config.postgres.url else {
             return Ok(None);
         };
@@ -132,7 +161,7 @@ impl Databases {
     }
 
     fn login(&self) -> Option<Login> {
-        if env::var(CONN_STR).is_some() || self.config.postgres.url.is_none() {
+        if self.given().is_some() || self.config.postgres.url.is_none() {
             return None;
         }
         let path = self.config.postgres.vault_credentials.clone()?;
@@ -171,31 +200,53 @@ impl Databases {
         }
     }
 
-    /// The variables that let an engine use these stacks. The password is kept out of `PG_CONN_STR`, which the engines
-    /// copy into files.
-    pub fn variables(&self, stacks: &[&Stack]) -> Result<Vec<(&'static str, Secret)>> {
+    /// The shared connection as `PG_CONN_STR`, with no password, since the engines copy it into files.
+    pub fn conn_str(&self) -> Result<Option<(&'static str, Secret)>> {
+        let Some(mut info) = self.shared_settings()? else {
+            return Ok(None);
+        };
+        let as_given = info.to_url();
+        self.act_as_owner(&mut info);
+        let text = match self.given() {
+            Some(text) if info.password.is_none() && info.to_url() == as_given => text.into(),
+            _ => info.to_url(),
+        };
+        Ok(Some((CONN_STR, Secret::new(text))))
+    }
+
+    /// The same with the password that the user's own string had, which takes no server.
+    pub fn variables_at_hand(&self) -> Result<Variables> {
+        match self.shared_settings()? {
+            Some(info) if info.password.is_none() => Ok(Vec::from_iter(self.conn_str()?)),
+            // The variable may be for a stack's own server.
+            Some(_) if env::var("PGPASSWORD").is_none() => self.shared_variables(&[]),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// The variables that let an engine use these stacks.
+    pub fn variables(&self, stacks: &[&Stack]) -> Result<Variables> {
         let mut servers = stacks.iter().filter_map(|stack| Some(&stack.pg()?.server));
         if !servers.any(ServerId::is_shared) {
             return Ok(Vec::new());
         }
+        self.shared_variables(stacks)
+    }
+
+    fn shared_variables(&self, stacks: &[&Stack]) -> Result<Variables> {
         let server = self.server(&ServerId::Shared)?;
-        let Some(mut info) = self.shared_settings()? else {
+        let Some(conn_str) = self.conn_str()? else {
             return Ok(Vec::new());
         };
-        let as_given = info.to_url();
-        self.act_as_owner(&mut info);
-        let conn_str = match env::var(CONN_STR) {
-            Some(text) if info.password.is_none() && info.to_url() == as_given => text.into(),
-            _ => info.to_url(),
-        };
         let (user, password) = server.credentials(None)?;
-        let mut variables = vec![(CONN_STR, Secret::new(conn_str))];
-        variables.push(("PGUSER", Secret::new(user)));
+        let mut variables = vec![conn_str, ("PGUSER", Secret::new(user))];
         if let Some(password) = password {
-            if Some(password.expose()) != env::var("PGPASSWORD") {
+            if env::var(SHARED_LOGIN).is_some() || Some(password.expose()) != env::var("PGPASSWORD")
+            {
                 for stack in stacks {
                     check_password_stays(stack, &server.info)?;
                 }
+                variables.push((SHARED_LOGIN, Secret::new("1")));
             }
             variables.push(("PGPASSWORD", password));
         }

@@ -9,7 +9,7 @@ mod row;
 
 use std::path::Path;
 
-pub use databases::Databases;
+pub use databases::{Databases, Variables};
 pub use row::extend_history;
 
 use crate::checkout::Checkout;

@@ -46,12 +46,7 @@ impl<'a> PostgresRow<'a> {
         if let Some(pg) = stack.and_then(|stack| stack.pg()) {
             return pg.creation.clone();
         }
-        let index = Some(format!("{}_by_name", self.row.table.name));
-        Creation {
-            schema: true,
-            table: true,
-            index,
-        }
+        Creation::of_all(&self.row.table)
     }
 
     fn swap(&self, from: &Found, to: Option<&str>, keep: Keep) -> Result<()> {

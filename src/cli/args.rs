@@ -8,16 +8,17 @@ use crate::commands::options::Stacks;
 use crate::commands::*;
 
 pub const GROUPS: [(&str, &[&str]); 6] = [
-    ("Daily use", &["run", "status", "list", "diff"]),
+    ("Daily use", &["activate", "run", "status", "list", "diff"]),
     ("Tier 0 in git", &["encrypt", "decrypt", "merge", "rekey"]),
     ("Moving state", &["migrate", "retire"]),
     ("CI", &["bootstrap", "verify"]),
     ("Recovery", &["history", "backup", "restore", "unlock"]),
-    ("Set-up", &["init", "doctor", "completions", "man"]),
+    ("Set-up", &["init", "doctor", "guard", "completions", "man"]),
 ];
 
 const AFTER_HELP: &str = "\
 Examples:
+  eval \"$(tgstate activate)\"               then use terragrunt as ever
   tgstate status                           every state, and what to do next
   tgstate run vault -- terragrunt apply    decrypt, apply, encrypt
   tgstate migrate --dry-run                what would move into PostgreSQL
@@ -35,7 +36,7 @@ pub struct Cli {
     pub global: Global,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// Work as if started in DIR
@@ -54,7 +55,9 @@ pub struct Global {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a command with state and credentials ready, and encrypt afterwards
+    /// Turn the gate on in a shell, so that plain terragrunt, tofu and terraform are safe
+    Activate(activate::Args),
+    /// Run one command with the gate on
     Run(run::Args),
     /// Show every copy of each state, and what to do next
     Status(Stacks),
@@ -90,6 +93,8 @@ pub enum Command {
     Init(init::Args),
     /// Check each link of the set-up, and change nothing
     Doctor(Stacks),
+    /// As a Terragrunt hook, stop a call outside the gate that would do harm
+    Guard(guard::Args),
     /// Print shell completions
     Completions { shell: clap_complete::Shell },
     /// Print the man page

@@ -9,20 +9,35 @@ mod table;
 mod terminal;
 mod view;
 
+use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
-use args::{Cli, Command};
+use args::{Cli, Command, Global};
 use clap::FromArgMatches;
 use terminal::Terminal;
 use view::View;
 
+use crate::commands::gate::Ending;
 use crate::commands::*;
-use crate::error::{Context, Kind, Result};
+use crate::engine::Link;
+use crate::error::{Context, Result};
 use crate::notice;
 use crate::repo::Report;
+use crate::stack::locate;
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    let mut words = std::env::args_os();
+    let (name, words): (_, Vec<_>) = (words.next().unwrap_or_default(), words.collect());
+    if let Some(text) = words
+        .first()
+        .and_then(|verb| locate::stand_in(verb.to_str()?))
+    {
+        return u8::from(!Terminal::for_gate().print(text)).into();
+    }
+    if let Some(link) = Link::of(name.as_ref()) {
+        return as_link(link, &name, &words).into();
+    }
     let matches = help::command().try_get_matches();
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
@@ -33,13 +48,22 @@ pub fn main() -> ExitCode {
     };
     let terminal = Terminal::new(&cli.global);
     notice::observe(terminal.clone());
-    let (report, view) = dispatch(&cli).unwrap_or_else(|error| {
-        let mut report = Report::default();
-        report.errors.push(error);
-        (report, View::Messages)
-    });
+    let (report, view) =
+        dispatch(&cli).unwrap_or_else(|error| (Report::failure(error), View::Messages));
     let printed = view::show(&report, view, &cli.global, &terminal);
-    exit_code(&report).max(u8::from(!printed)).into()
+    report.exit_code().max(u8::from(!printed)).into()
+}
+
+fn as_link(link: Link, name: &OsStr, words: &[OsString]) -> u8 {
+    let terminal = Terminal::for_gate();
+    notice::observe(terminal.clone());
+    let ending = gate::run(link, name, words);
+    let (Ending::Report(report) | Ending::Unreadable(report)) = &ending;
+    view::show(report, View::Messages, &Global::default(), &terminal);
+    if let Ending::Unreadable(_) = ending {
+        return u8::from(!terminal.print("tgstate has refused to read these outputs\n"));
+    }
+    report.exit_code()
 }
 
 fn dispatch(cli: &Cli) -> Result<(Report, View)> {
@@ -53,6 +77,8 @@ fn dispatch(cli: &Cli) -> Result<(Report, View)> {
             report if report.dry_run => (report, View::Outcomes),
             report => (report, View::Messages),
         },
+        Command::Activate(args) => text(activate::run(args)?),
+        Command::Guard(args) => (guard::run(args)?, View::Messages),
         Command::Status(stacks) => (status::run(stacks)?, View::Status),
         Command::List(stacks) => (list::run(stacks)?, View::List),
         Command::Diff(args) => (diff::run(args)?, View::Diff),
@@ -75,18 +101,4 @@ fn dispatch(cli: &Cli) -> Result<(Report, View)> {
         Command::Man => text(help::man()?),
         Command::Textconv { file } => text(textconv::run(file)?),
     })
-}
-
-/// Of several failures an error counts first, then a refusal, then a lock.
-fn exit_code(report: &Report) -> u8 {
-    let codes = report.failures().map(|error| match error.kind {
-        Kind::Failed | Kind::Corrupt | Kind::Unavailable | Kind::Changed => 1,
-        Kind::Refused(_) => 3,
-        Kind::Locked => 4,
-    });
-    match (report.command_code, codes.min()) {
-        // 2 reads as drift, which must not hide a state that is not stored.
-        (None | Some(0 | 2), Some(ours)) => ours,
-        (theirs, _) => theirs.unwrap_or(0),
-    }
 }

@@ -10,6 +10,7 @@ use console::Style;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::args::Global;
+use crate::engine::terragrunt;
 use crate::env::{self, Secret};
 use crate::error::{Context, Result, error};
 use crate::notice::{Level, Observer};
@@ -33,6 +34,8 @@ pub struct Terminal {
     level: Level,
     /// Whether stdout is for the JSON report alone.
     json: bool,
+    /// Whether Terragrunt takes what is written for an engine's words.
+    is_gate: bool,
     start: Instant,
     bar: Arc<Mutex<Option<ProgressBar>>>,
     /// A hundred stacks with one trouble say so once.
@@ -53,20 +56,34 @@ impl Terminal {
         Self {
             level,
             json: global.json,
+            is_gate: false,
             start: Instant::now(),
             bar: Arc::default(),
             said: Arc::default(),
         }
     }
 
+    pub fn for_gate() -> Self {
+        Self {
+            is_gate: true,
+            ..Self::new(&Global::default())
+        }
+    }
+
     pub fn line(&self, label: Label, message: impl Display) {
+        let mut message = printable(&message.to_string());
+
+        if self.is_gate {
+            message = terragrunt::without_mock_words(&message);
+        }
         let style = match label {
             Label::Error => Style::new().red().bold(),
             Label::Warning => Style::new().yellow().bold(),
             _ => Style::new().dim(),
         };
         let label = style.for_stderr().apply_to(format!("{label}:"));
-        self.write(&format!("{label} {}", printable(&message.to_string())));
+        let speaker = if self.is_gate { "tgstate: " } else { "" };
+        self.write(&format!("{speaker}{label} {message}"));
     }
 
     /// Writes a line to stderr.

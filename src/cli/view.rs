@@ -41,9 +41,11 @@ pub fn show(report: &Report, view: View, global: &Global, terminal: &Terminal) -
     };
     let printed = terminal.print(&text);
     if matches!(view, View::Messages) && !global.quiet {
-        let is_stored =
-            |entry: &&Entry| matches!(entry.outcome, Outcome::Encrypted | Outcome::Recorded);
-        for entry in report.stacks.iter().filter(is_stored) {
+        for entry in report
+            .stacks
+            .iter()
+            .filter(|entry| entry.outcome.is_stored())
+        {
             let (id, word, serial) = (entry.id(), entry.outcome.word(), number(entry.serial));
             terminal.line(Label::Note, format_args!("{id}: {word} serial {serial}"));
         }
@@ -83,7 +85,10 @@ fn list(report: &Report) -> String {
             _ => number(entry.state_path.as_ref()),
         };
         let (tier, backend) = (number(entry.tier), entry.backend.as_deref().unwrap_or("?"));
-        table.row(entry.outcome, [&entry.path, &tier, backend, &location]);
+        table.row(
+            entry.outcome,
+            [&entry.id().stack, &tier, backend, &location],
+        );
     }
     table.render()
 }

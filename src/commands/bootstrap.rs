@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::options::{Stacks, Writing};
+use crate::engine::{Links, ROOT};
 use crate::env::{self, Secret};
 use crate::error::{Result, error};
 use crate::model::{Purpose, Role, first_blocking, health};
-use crate::repo::{Entry, Listing, Outcome, Reader, Repo, Report, Transaction};
-use crate::repo::{check, checks, gather, work_on, working_copy};
+use crate::repo::{Entry, Listing, Loan, Outcome, Reader, Repo, Report, Transaction};
+use crate::repo::{check, checks, gather, marked_root, work_on, working_copy};
 use crate::stack::Target;
 use crate::{fs, notice};
 
@@ -22,7 +23,7 @@ const HEADER: &str = "# Written by `tgstate bootstrap`, which replaces this file
 pub struct Args {
     #[command(flatten)]
     stacks: Stacks,
-    /// Write the credentials to FILE for a shell to source [default: GITHUB_ENV under GitHub Actions]
+    /// Write the credentials and the gate's PATH to FILE, for a shell to source [default: GITHUB_ENV under GitHub Actions]
     #[arg(long, value_name = "FILE")]
     env_file: Option<PathBuf>,
     #[command(flatten)]
@@ -54,7 +55,11 @@ pub fn run(args: &Args) -> Result<Report> {
         (None, Some(file)) if on_github => file.clone(),
         _ => return Ok(report),
     };
-    let exported = checks::variables(repo, &reached).and_then(|variables| {
+    let exported = checks::variables(repo, &reached).and_then(|mut variables| {
+        // A repository with neither settings nor a ledger is not known to the gate otherwise.
+        if marked_root(&repo.checkout.root).is_none() {
+            variables.push((ROOT, Secret::new(repo.checkout.root.to_string_lossy())));
+        }
         for (name, value) in &variables {
             if on_github && ["VAULT_TOKEN", "PGPASSWORD"].contains(name) {
                 notice::observer().inspect(|observer| observer.mask(value));
@@ -74,6 +79,7 @@ fn prepare(repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
     }
     let mut transaction = Transaction::begin(repo, target)?;
     let facts = check(&mut transaction.reader, Purpose::Read)?;
+    Loan::of(repo, target).give_to_user()?;
     match (facts.newest(), facts.version(Role::Stored)) {
         (Some(newest), Some(stored)) if newest.same_as(stored) => {
             return working_copy::decrypt(&mut transaction, stored, None, entry);
@@ -112,16 +118,22 @@ fn export(
     repo.checkout.check_ignorable(file)?;
     if !repo.dry_run {
         repo.checkout.ensure_file_ignored(file)?;
+        let links = Links::of_clone(&repo.checkout)?;
         if for_github {
             fs::append(file, &text)?;
         } else {
+            *text += &links.shell_line();
             fs::write(file, &text, fs::PRIVATE)?;
         }
+        if let Some(paths) = env::var("GITHUB_PATH") {
+            fs::append(paths.as_ref(), &format!("{}\n", links.dir.display()))?;
+        }
     }
-    let names: Vec<_> = variables.iter().map(|(name, _)| *name).collect();
-    if names.is_empty() {
-        return Ok(format!("none to {shown}"));
-    }
+    let names: Vec<_> = variables
+        .iter()
+        .map(|(name, _)| *name)
+        .chain(["PATH"])
+        .collect();
     Ok(format!("{} to {shown}", names.join(", ")))
 }
 

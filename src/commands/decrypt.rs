@@ -2,7 +2,7 @@
 
 use super::options::{Accept, Stacks, Writing};
 use crate::error::Result;
-use crate::repo::{Report, Transaction, working_copy};
+use crate::repo::{Loan, Report, Transaction, working_copy};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,6 +19,7 @@ pub fn run(args: &Args) -> Result<Report> {
     let accept = args.accept.verdict(&args.stacks)?;
     Ok(args.stacks.select(repo)?.each_file(|target, entry| {
         let mut transaction = Transaction::begin(repo, target)?;
+        Loan::of(repo, target).give_to_user()?;
         if let Some(stored) = transaction.reader.stored()?.not_empty()? {
             return working_copy::decrypt(&mut transaction, stored, accept, entry);
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use indexmap::IndexSet;
 
 use super::options::{Stacks, open_to_read};
+use crate::env::{self, Engine};
 use crate::error::{Problem, Result, error, some_of};
 use crate::model::{Finding, Purpose, Role, health};
 use crate::pg::{Server, schema};
@@ -69,12 +70,39 @@ fn examine(selection: &Selection<'_>, report: &mut Report) {
         report.check("privileges", privileges(&server, &stacks));
     }
     report.check("ignore rules", ignore_rules(repo, &local));
+    check_gate(report);
     let troubled = all.iter().filter(|state| !state.findings.is_empty());
     let troubled: Vec<_> = troubled.map(|state| &state.target.id).collect();
     if !troubled.is_empty() && report.failures().next().is_none() {
         let names = some_of(&troubled, 3);
         let detail = format!("`tgstate status` says what to do about {names}");
         report.note("states", Outcome::Warning, detail);
+    }
+}
+
+fn check_gate(report: &mut Report) {
+    let named = env::var("TG_TF_PATH").filter(|program| !env::is_tgstate(program.as_ref()));
+    let engine = named.unwrap_or(Engine::usual().program());
+    let is_gated = |name| which::which(name).is_ok_and(|path| env::is_tgstate(&path));
+    if ["terragrunt", "tofu", "terraform"]
+        .into_iter()
+        .all(is_gated)
+    {
+        report.note("gate", Outcome::Ok, "on");
+    } else {
+        report.note(
+            "gate",
+            Outcome::Warning,
+            "off in this shell; `eval \"$(tgstate activate)\"` turns it on",
+        );
+    }
+    match env::real_program(engine) {
+        Some(program) => report.note("engine", Outcome::Ok, program.display().to_string()),
+        None => report.note(
+            "engine",
+            Outcome::Warning,
+            format!("{engine} is not installed"),
+        ),
     }
 }
 

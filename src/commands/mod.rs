@@ -1,11 +1,14 @@
 //! A file for each command, with its arguments. Each returns a report and prints nothing, and none imports another.
 
+pub mod activate;
 pub mod backup;
 pub mod bootstrap;
 pub mod decrypt;
 pub mod diff;
 pub mod doctor;
 pub mod encrypt;
+pub mod gate;
+pub mod guard;
 pub mod history;
 pub mod init;
 pub mod list;

@@ -1,19 +1,38 @@
 //! The arguments that several commands take, and opening the repository by them.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
 use crate::config::parse_duration;
-use crate::env;
 use crate::error::{Result, error};
-use crate::repo::{Listing, Options, Repo, Report, Selection, StateName};
-use crate::stack::{Target, select};
+use crate::repo::{Listing, Options, Repo, Report, Selection, StateName, stacks};
+use crate::stack::Target;
 use crate::state::Verdict;
+use crate::{engine, env};
+
+/// The variable for `--local-lock`.
+pub const LOCAL_LOCK: &str = "TGSTATE_LOCAL_LOCK";
 
 /// Opens the repository for a command that changes nothing.
 pub fn open_to_read() -> Result<&'static Repo> {
     open(Options::default())
+}
+
+/// Opens the repository for one call of an engine, which has variables in the place of flags.
+pub fn open_for_call(root: PathBuf) -> Result<&'static Repo> {
+    open(Options {
+        dry_run: false,
+        lock_timeout: usual_lock_timeout()?,
+        without_vault: env::var(LOCAL_LOCK).is_some_and(env::is_true),
+        focus: Some(root),
+    })
+}
+
+fn usual_lock_timeout() -> Result<Duration> {
+    let timeout = env::var("TG_LOCK_TIMEOUT").map_or(Ok(Duration::from_mins(5)), parse_duration);
+    timeout.map_err(|error| error.within("TG_LOCK_TIMEOUT"))
 }
 
 fn open(options: Options) -> Result<&'static Repo> {
@@ -29,11 +48,26 @@ pub struct Stacks {
     /// Cover this workspace only; for `run`, select it
     #[arg(long, value_name = "NAME")]
     pub workspace: Option<String>,
+    /// Cover the state that this `-backend-config` of the engine selects
+    #[arg(long, value_name = "KEY=VALUE|FILE")]
+    pub backend_config: Vec<String>,
 }
 
 impl Stacks {
     pub fn select<'a>(&self, repo: &'a Repo) -> Result<Selection<'a>> {
-        let stacks = select::select(&repo.finder, &repo.checkout.cwd, &self.patterns)?;
+        self.select_with(repo, Vec::new())
+    }
+
+    /// `overrides` are values of `-backend-config`, which count even if the user gives none.
+    pub fn select_with<'a>(
+        &self,
+        repo: &'a Repo,
+        mut overrides: Vec<String>,
+    ) -> Result<Selection<'a>> {
+        if !self.backend_config.is_empty() {
+            overrides = [engine::init_overrides(), self.backend_config.clone()].concat();
+        }
+        let stacks = stacks::select(repo, &self.patterns, &overrides)?;
         let mut selection = Selection::new(repo, stacks);
         selection.named = !self.patterns.is_empty();
         selection.workspace.clone_from(&self.workspace);
@@ -76,14 +110,11 @@ impl Writing {
     }
 
     pub fn open_with(&self, without_vault: bool) -> Result<&'static Repo> {
-        let by_variable =
-            || env::var("TG_LOCK_TIMEOUT").map_or(Ok(Duration::from_mins(5)), parse_duration);
-        let lock_timeout = self.lock_timeout.map_or_else(by_variable, Ok);
-        let lock_timeout = lock_timeout.map_err(|error| error.within("TG_LOCK_TIMEOUT"))?;
         let repo = open(Options {
             dry_run: self.dry_run,
-            lock_timeout,
+            lock_timeout: self.lock_timeout.map_or_else(usual_lock_timeout, Ok)?,
             without_vault,
+            focus: None,
         })?;
         let _ = std::thread::Builder::new().spawn(|| repo.read_ahead());
         Ok(repo)

@@ -9,7 +9,7 @@ use crate::repo::former::{self, Reach};
 use crate::repo::recorded::{self, LedgerChange};
 use crate::repo::{Entry, Listing, Outcome, Removal, Repo, Report, Selection};
 use crate::repo::{StateName, Transaction, work_on};
-use crate::stack::{BackendConfig, Target, select};
+use crate::stack::{BackendConfig, Target};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -32,7 +32,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
-    let mut stacks = select::below(&repo.finder, &repo.checkout.root, true)?;
+    let mut stacks = crate::repo::stacks::all(repo, true)?;
     for stack in &stacks {
         if let (BackendConfig::Unknown(_), path) = (&stack.backend, &stack.path) {
             let error =
@@ -69,7 +69,10 @@ pub fn run(args: &Args) -> Result<Report> {
 
 /// What this work tree merely lacks or excludes is not gone.
 fn check_gone(repo: &Repo, target: &Target) -> Result<()> {
-    let (dir, is_orphan) = (repo.stack_dir(target), target.stack.is_none());
+    let (dir, is_orphan) = (
+        repo.checkout.path(target.id.folder()),
+        target.stack.is_none(),
+    );
     if is_orphan && dir.is_dir() && repo.finder.is_excluded(&dir) {
         let error = error!("its folder is still there, and the settings only exclude it");
         return Err(error.refused(Problem::Claimed).hint("remove the folder"));

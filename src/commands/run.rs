@@ -1,28 +1,28 @@
-//! `run`: start a command with state and credentials ready, and encrypt whatever it changed, however it ends.
+//! `run`: one command with the gate on, under one login, and with one report and commit for all its calls.
+//!
+//! An engine or Terragrunt leaves all to the gate. Any other command may use a state in ways that the gate never sees,
+//! so the stacks in its scope are locked and prepared ahead.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use super::options::{Committing, Stacks};
-use crate::engine::{BackendRecord, Scope, Signals};
+use super::options::{Committing, LOCAL_LOCK, Stacks};
+use crate::backend::Variables;
+use crate::engine::{self, BackendRecord, Call, Link, Links, ROOT, Signals, terragrunt};
 use crate::env;
-use crate::error::{Kind, Problem, Result};
-use crate::fs::LockFile;
-use crate::model::{Purpose, StateId};
+use crate::error::{Kind, Problem, Result, error};
+use crate::gate::CallLog;
+use crate::model::{DEFAULT_WORKSPACE, StateId, split_variant};
 use crate::notice::warning;
 use crate::records::ledger::of_stack;
-use crate::repo::{
-    EngineRun, Entry, Listing, Repo, Report, RunLocks, Selection, UPDATE, checks, work_on,
-};
-use crate::stack::Target;
+use crate::repo::{Access, EngineRun, Entry, Listing, Outcome, Repo, Report, RunLocks, Selection};
+use crate::repo::{UPDATE, checks, stacks, work_on};
+use crate::stack::{Stack, Target, locate, select};
 use crate::threads::lock;
-
-/// The commands of the engines that take a state lock, as `TF_CLI_ARGS_*` names them.
-const LOCKING: &str =
-    "init plan apply destroy import refresh taint untaint state_mv state_rm state_push";
+use crate::vault::auth;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -33,7 +33,7 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     stacks: Stacks,
-    /// Go on without Vault's lock, as when Vault itself is being rebuilt
+    /// Go on without Vault's lock, as when Vault itself is being rebuilt [default: TGSTATE_LOCAL_LOCK]
     #[arg(long)]
     local_lock: bool,
     #[command(flatten)]
@@ -44,36 +44,49 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Report> {
-    let repo = args.writing.basic.open_with(args.local_lock)?;
-    let (cwd, patterns) = (&repo.checkout.cwd, &args.stacks.patterns);
-    let scope = Scope::find(&repo.finder, cwd, patterns, &args.command)?;
-    // The other stacks are looked at while these wait for Vault and the database.
-    let _ = std::thread::Builder::new().spawn(|| repo.owners());
-    let run = Run {
-        repo,
-        args,
-        selection: Selection::new(repo, scope.stacks.clone()),
-        scope,
-        prepared: Mutex::default(),
-    };
+    let local_lock = args.local_lock || env::var(LOCAL_LOCK).is_some_and(env::is_true);
+    let repo = args.writing.basic.open_with(local_lock)?;
+    let run = Run::new(repo, args)?;
+    if !run.selection.stacks.is_empty() {
+        // The other stacks are looked at while these wait for Vault and the database.
+        let _ = std::thread::Builder::new().spawn(|| repo.owners());
+    }
     let mut signals = Signals::catch()?;
-    let mut locks = RunLocks::take(repo, &run.scope)?;
+    let defaults = run.selection.defaults();
+    let locks = RunLocks::take(
+        repo,
+        defaults
+            .iter()
+            .map(|it| (it, run.access[&it.id.stack]))
+            .collect(),
+    )?;
     let mut report = run.selection.each_stack(|default| run.prepare(default));
-    locks.release_dependencies();
 
-    let command = report.failures().next().is_none().then(|| run.command());
+    let command = report
+        .failures()
+        .next()
+        .is_none()
+        .then(|| run.command(local_lock));
     if repo.dry_run {
         report.errors.extend(command.and_then(Result::err));
         return Ok(report);
     }
-    let finish = |code| run.selection.each_stack(|stack| run.finish(stack, code));
-    match command.map(|command| locks.renewing(|| signals.supervise(&mut command?))) {
-        Some(Ok(code)) => {
-            report = args.writing.finish(repo, finish(Some(code)), UPDATE);
+    let supervise = |mut command: Command| {
+        let log = CallLog::start(repo, &mut command)?;
+        Ok((locks.supervise(&mut signals, command)?, log))
+    };
+    match command.map(|command| command.and_then(supervise)) {
+        Some(Ok((code, log))) => {
+            report = run.finish(Some(code));
             report.command_code = Some(code);
+            match log.read(repo) {
+                Ok(calls) => run.add_calls(&mut report, calls),
+                Err(error) => report.errors.push(error),
+            }
+            report = args.writing.finish(repo, report, UPDATE);
         }
         not_started => {
-            finish(None);
+            run.finish(None);
             report.stacks.retain(|entry| entry.error.is_some());
             report.errors.extend(not_started.and_then(Result::err));
         }
@@ -85,57 +98,219 @@ pub fn run(args: &Args) -> Result<Report> {
 struct Run<'a> {
     repo: &'a Repo,
     args: &'a Args,
-    scope: Scope,
+    /// What the command is, if it is an engine or Terragrunt.
+    link: Option<Link>,
+    /// Where it starts.
+    dir: PathBuf,
+    /// The stacks that are prepared ahead, and by their paths what for.
     selection: Selection<'a>,
-    prepared: Mutex<BTreeMap<StateId, EngineRun>>,
+    access: BTreeMap<String, Access>,
+    prepared: Mutex<BTreeMap<StateId, Arc<EngineRun<'a>>>>,
 }
 
-impl Run<'_> {
-    fn is_dependency(&self, target: &Target) -> bool {
-        self.scope.dependencies.contains(&target.id.stack)
+impl<'a> Run<'a> {
+    fn new(repo: &'a Repo, args: &'a Args) -> Result<Self> {
+        let mut run = Self {
+            repo,
+            args,
+            link: Link::of(args.command[0].as_ref()),
+            dir: repo.checkout.cwd.clone(),
+            selection: Selection::new(repo, Vec::new()),
+            access: BTreeMap::new(),
+            prepared: Mutex::default(),
+        };
+
+        let mut named = Vec::new();
+        if !args.stacks.patterns.is_empty() || run.link.is_none() {
+            named = args.stacks.select(repo)?.stacks;
+        }
+        if run.link.is_some() {
+            run.check_no_variant()?;
+            run.start_in(&named);
+        }
+        if run.is_left_to_gate() {
+            // Which of a folder's states is meant, only the call can tell.
+            named.retain(|stack| stack.variant().is_none() && !stack.is_unknown());
+            run.access.extend(
+                named
+                    .iter()
+                    .map(|stack| (stack.path.clone(), Access::Dependency)),
+            );
+            run.selection.stacks = named;
+            return Ok(run);
+        }
+        if named.is_empty() {
+            named = stacks::around(repo, &run.working_dir())?;
+        }
+
+        run.add_with_dependencies(named)?;
+        Ok(run)
     }
 
-    /// Prepares every workspace, since the command may select another than the one that it is told to use.
-    fn prepare(&self, default: &Target) -> Result<Vec<Entry>> {
-        let (id, named) = (&default.id, self.args.stacks.workspace.as_deref());
-        let (mut purpose, mut selected) = (Purpose::Write, named.or(env::var("TF_WORKSPACE")));
-        if self.is_dependency(default) {
-            (purpose, selected) = (Purpose::Read, None);
+    /// A dry run starts no call, so it checks the stacks in scope as if the command were to write them all.
+    fn is_left_to_gate(&self) -> bool {
+        self.link.is_some() && !self.repo.dry_run
+    }
+
+    fn check_no_variant(&self) -> Result<()> {
+        let Stacks {
+            patterns,
+            backend_config,
+            ..
+        } = &self.args.stacks;
+        if backend_config.is_empty() && patterns.iter().all(|it| split_variant(it).1.is_none()) {
+            return Ok(());
         }
-        let more = selected.map(String::from);
-        let targets = match self.selection.targets(default, Listing::Current, more) {
-            // Tier 0 must run with the database down, and then its command says for itself what it cannot read.
-            Err(error) if default.address.is_remote() && !self.writes_rows() => {
-                warning!(
-                    "{id}: this dependency cannot be checked, and may yield its mock_outputs: {error}"
-                );
-                return Ok(Vec::new());
+        let error = error!("an engine uses the state of a folder that its own `init` has selected");
+        Err(error.hint("name the folder alone, and give `init` its -backend-config"))
+    }
+
+    /// An engine would find nothing to run outside a stack, so it starts in the one that was named.
+    fn start_in(&mut self, named: &[Arc<Stack>]) {
+        let stays = self.working_dir() == self.dir && !terragrunt::runs_all(&self.args.command);
+        if let Some(first) = named.first()
+            && stays
+            && named.iter().all(|stack| stack.dir == first.dir)
+        {
+            self.dir.clone_from(&first.dir);
+        }
+    }
+
+    /// Where the command's own arguments send it.
+    fn working_dir(&self) -> PathBuf {
+        let words = &self.args.command[1..];
+        match self.link {
+            Some(Link::Terragrunt) => {
+                terragrunt::working_dir(&self.dir, words).unwrap_or(self.dir.clone())
             }
-            targets => targets?,
-        };
+            Some(_) => Call::parse(&self.dir, words).dir,
+            None => self.dir.clone(),
+        }
+    }
+
+    fn add_with_dependencies(&mut self, mut pending: Vec<Arc<Stack>>) -> Result<()> {
+        self.access.extend(
+            pending
+                .iter()
+                .map(|stack| (stack.path.clone(), Access::Write)),
+        );
+        self.selection.stacks.clone_from(&pending);
+        while let Some(stack) = pending.pop() {
+            if stack.is_unknown() {
+                continue;
+            }
+            let read = locate::dependencies(&self.repo.finder, &stack);
+            for other in read.map_err(|error| error.within(&stack.path))? {
+                if !self.access.contains_key(&other.path) {
+                    self.access.insert(other.path.clone(), Access::Dependency);
+                    self.selection.stacks.push(other.clone());
+                    pending.push(other);
+                }
+            }
+        }
+        self.selection.stacks.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(())
+    }
+
+    /// Unless one is named, a command that the gate cannot follow gets every workspace, since it may select any.
+    fn targets(&self, default: &Target, listing: Listing) -> Result<Vec<Target>> {
+        let (named, selected) = (
+            self.args.stacks.workspace.as_deref(),
+            env::var("TF_WORKSPACE"),
+        );
+        if named.is_none() && !self.is_left_to_gate() {
+            return self
+                .selection
+                .targets(default, listing, selected.map(String::from));
+        }
+        let workspace = named.or(selected).unwrap_or(DEFAULT_WORKSPACE);
+        Ok(Vec::from_iter(
+            default
+                .stack
+                .as_ref()
+                .and_then(|stack| self.repo.target(stack, workspace)),
+        ))
+    }
+
+    fn prepare(&self, default: &Target) -> Result<Vec<Entry>> {
+        let (id, access) = (&default.id, self.access[&default.id.stack]);
+        // Tier 0 must run with the database down, and then its command says for itself what it cannot read.
+        let is_optional = default.address.is_remote() && !self.needs_rows();
+        let targets = self.targets(
+            default,
+            if is_optional {
+                Listing::Reachable
+            } else {
+                Listing::Current
+            },
+        )?;
         Ok(work_on(&targets, |target, entry| {
             // A workspace that only another branch has is nothing to a command that is given a different one.
-            let is_other = selected.is_some_and(|name| name != target.id.workspace);
+            let is_other = targets.len() > 1
+                && env::var("TF_WORKSPACE").is_some_and(|name| name != target.id.workspace);
             let is_foreign = is_other && self.repo.ledger.entry(&target.id)?.is_none();
-            let prepared = match EngineRun::prepare(self.repo, target, purpose, entry) {
+            let prepared = match EngineRun::prepare(self.repo, target, access, entry) {
                 Err(error) if is_foreign && error.kind == Kind::Refused(Problem::Missing) => {
+                    return Ok(());
+                }
+                Err(error) if is_optional && !matches!(error.kind, Kind::Refused(_)) => {
+                    warning!("{id}: this dependency cannot be checked: {error}");
                     return Ok(());
                 }
                 prepared => prepared?,
             };
-            lock(&self.prepared).insert(target.id.clone(), prepared);
+            lock(&self.prepared).insert(target.id.clone(), Arc::new(prepared));
             Ok(())
         }))
     }
 
-    fn writes_rows(&self) -> bool {
-        let mut rows = self.scope.stacks.iter().filter(|it| it.pg().is_some());
-        rows.any(|stack| !self.scope.dependencies.contains(&stack.path))
+    /// Whether a Tier 1 stack is more than a dependency.
+    fn needs_rows(&self) -> bool {
+        let mut rows = self.selection.stacks.iter().filter(|it| it.pg().is_some());
+        self.is_left_to_gate() || rows.any(|stack| self.access[&stack.path] == Access::Write)
     }
 
-    fn command(&self) -> Result<Command> {
+    fn command(&self, local_lock: bool) -> Result<Command> {
+        let (repo, variables) = (self.repo, self.variables()?);
+        let (program, words) = (Path::new(&self.args.command[0]), &self.args.command[1..]);
+        let mut command = Command::new(program);
+        if repo.dry_run {
+            return Ok(command);
+        }
+        let links = Links::of_clone(&repo.checkout)?;
+        match self.link {
+            Some(Link::Terragrunt) => terragrunt::pass_arguments(&mut command, words, &links),
+            Some(_) => {
+                command = links.engine_command(program);
+                command.args(words);
+            }
+            None => _ = command.args(words),
+        }
+        command.env("PATH", env::path_with(&links.dir));
+        command
+            .current_dir(&self.dir)
+            .env("PWD", &self.dir)
+            .env(ROOT, &repo.checkout.root);
+        command.envs(
+            self.args
+                .stacks
+                .workspace
+                .iter()
+                .map(|name| ("TF_WORKSPACE", name)),
+        );
+        command.envs(local_lock.then_some((LOCAL_LOCK, "1")));
+        command.envs(variables.iter().map(|(name, value)| (name, value.expose())));
+        engine::pass_paths(&mut command);
+        engine::pass_lock_timeout(&mut command, repo.checkout.lock_timeout.timeout);
+        Ok(command)
+    }
+
+    fn variables(&self) -> Result<Variables> {
+        if self.is_left_to_gate() {
+            return self.variables_for_calls();
+        }
         let (repo, prepared) = (self.repo, lock(&self.prepared));
-        let mut stacks: Vec<_> = self.scope.stacks.iter().map(|stack| &**stack).collect();
+        let mut stacks: Vec<_> = self.selection.stacks.iter().map(|stack| &**stack).collect();
         stacks.retain(|stack| of_stack(&prepared, &stack.path).next().is_some());
         let variables = checks::variables(repo, &stacks)?;
         // A checkout remembers the connection string, with whatever password it had then.
@@ -147,56 +322,73 @@ impl Run<'_> {
                 BackendRecord::remove_outdated(stack, &stack.cache_dirs()?, conn_str)?;
             }
         }
-        repo.databases.disconnect();
+        Ok(variables)
+    }
 
-        let (mut command, dir) = (Command::new(&self.args.command[0]), &self.scope.dir);
-        command.args(&self.args.command[1..]);
-        command.current_dir(dir).env("PWD", dir);
-        if let Some(name) = &self.args.stacks.workspace {
-            command.env("TF_WORKSPACE", name);
+    /// One login for all calls. Where that fails, each call that needs it says so, and the others go on.
+    fn variables_for_calls(&self) -> Result<Variables> {
+        let (repo, mut likely) = (self.repo, self.selection.stacks.clone());
+        if likely.is_empty() || terragrunt::runs_all(&self.args.command) {
+            likely =
+                select::select(&repo.finder, &self.working_dir(), &[], false).unwrap_or_default();
         }
-        command.envs(variables.iter().map(|(name, value)| (name, value.expose())));
-        pass_lock_timeout(&mut command, repo.checkout.lock_timeout.timeout);
-        let parents = env::var(LockFile::PARENTS).unwrap_or_default();
-        let parents = format!("{} {parents}", std::process::id());
-        command.env(LockFile::PARENTS, parents);
-        Ok(command)
+        if repo.config.vault.login.is_some() && checks::uses_vault(repo, &likely) {
+            let _ = auth::token(&repo.vault);
+        }
+        let likely: Vec<_> = likely.iter().map(|stack| &**stack).collect();
+        let mut variables = repo.databases.variables_at_hand().unwrap_or_default();
+        variables
+            .extend(checks::variables(repo, &likely).or_else(|_| checks::variables(repo, &[]))?);
+        Ok(variables)
     }
 
     /// `code` is `None` if the command never started.
-    fn finish(&self, default: &Target, code: Option<u8>) -> Result<Vec<Entry>> {
-        // A dependency was only read.
-        let only_read = self.is_dependency(default);
-        let code = if only_read { None } else { code };
-        if default.address.is_remote() && code.is_none() {
-            return Ok(Vec::new());
-        }
-        // The command has its own word on a database that is down; a state in a file is what must not go unsaid.
-        let repo = self.repo;
-        let targets = self.selection.targets(default, Listing::Reachable, [])?;
-        Ok(work_on(&targets, |target, entry| {
-            let prepared = lock(&self.prepared).get(&target.id).cloned();
-            match (code, prepared) {
-                (Some(code), run) => run.unwrap_or_default().finish(repo, target, code, entry),
-                (None, Some(run)) => run.undo(repo, target, entry),
-                (None, None) => Ok(()),
+    fn finish(&self, code: Option<u8>) -> Report {
+        self.selection.each_stack(|default| {
+            let access = self.access[&default.id.stack];
+            let has_written = code.is_some() && access == Access::Write;
+            if default.address.is_remote() && !has_written {
+                return Ok(Vec::new());
             }
-        }))
+            // The command has its own word on a database that is down; a state in a file is what must not go unsaid.
+            let targets = self.targets(default, Listing::Reachable)?;
+            Ok(work_on(&targets, |target, entry| {
+                let prepared = lock(&self.prepared).get(&target.id).cloned();
+                match prepared {
+                    Some(run) => run.finish(code, entry),
+                    None if has_written => {
+                        EngineRun::new(self.repo, target, access).finish(code, entry)
+                    }
+                    None => Ok(()),
+                }
+            }))
+        })
     }
-}
 
-/// Has the engines wait for a lock as long as tgstate would, unless the user has said otherwise.
-fn pass_lock_timeout(command: &mut Command, timeout: Duration) {
-    let timeout = match (timeout.as_secs(), timeout.subsec_millis()) {
-        (seconds @ 1.., 0) if seconds % 60 == 0 => format!("{}m", seconds / 60),
-        (seconds, 0) => format!("{seconds}s"),
-        _ => format!("{}ms", timeout.as_millis()),
-    };
-    let is_set = |name: &str| env::var(name).is_some_and(|args| args.contains("-lock-timeout"));
-    for name in LOCKING.split(' ').map(|verb| format!("TF_CLI_ARGS_{verb}")) {
-        if !is_set(&name) && !is_set("TF_CLI_ARGS") {
-            let given = env::var(&name).unwrap_or_default();
-            command.env(name, format!("-lock-timeout={timeout} {given}").trim_end());
+    fn add_calls(&self, report: &mut Report, mut calls: Report) {
+        // An engine's call has just said why it failed, and a script may have dealt with it.
+        let code = report.command_code.unwrap_or(0);
+        let is_terragrunt = self.link == Some(Link::Terragrunt);
+        if code == 1 || code == 0 && is_terragrunt {
+            report.command_code = calls.command_code.or(Some(code));
         }
+        if is_terragrunt {
+            report.errors.append(&mut calls.errors);
+        }
+        let mut entries: BTreeMap<_, _> = report
+            .stacks
+            .drain(..)
+            .map(|entry| (entry.id(), entry))
+            .collect();
+        for mut call in calls.stacks {
+            if call.error.is_some() && !is_terragrunt {
+                (call.error, call.outcome) = (None, Outcome::Skipped);
+            }
+            let has_news = |own: &Entry| own.error.is_some() || own.outcome.is_stored();
+            if !entries.get(&call.id()).is_some_and(has_news) {
+                entries.insert(call.id(), call);
+            }
+        }
+        report.stacks = entries.into_values().collect();
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! A second signal makes an engine quit without saving. A Ctrl-C, or a kill of the whole group, has reached the
 //! command already; a kill of our pid alone has not. An idle shell in the same group tells which: it dies of the first.
+//! Terragrunt passes on a signal even if the whole group got it, so that repeat is swallowed.
 
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Error, Result, error};
 use crate::threads::SIGNAL;
 
 const STOPPING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
@@ -62,24 +63,39 @@ impl Signals {
     }
 
     /// Runs the command to its end, and returns its exit code as a shell would.
-    pub fn supervise(&mut self, command: &mut Command) -> Result<u8> {
+    pub fn supervise(&mut self, mut command: Command) -> Result<u8> {
         let mut probe = SignalProbe::start();
         if SIGNAL.load(Ordering::Relaxed) != 0 {
             return Err(error!("interrupted before the command started"));
         }
-        let failure = format!("cannot run {}", command.get_program().display());
-        let mut child = command.spawn().context(failure)?;
+        let mut child = command
+            .spawn()
+            .map_err(|cause| cannot_run(&command, &cause))?;
+        drop(command);
+        let mut repeat_is_due = false;
         loop {
             if let Some(status) = child.try_wait().context("cannot wait for the command")? {
                 let by_signal = status.signal().map(|signal| 128 + signal);
                 return Ok(status.code().or(by_signal).unwrap_or(1) as u8);
             }
             for signal in self.0.wait().filter(|signal| *signal != SIGCHLD) {
-                if !probe.saw(signal) {
+                if probe.saw(signal) {
+                    repeat_is_due = true;
+                } else if !std::mem::take(&mut repeat_is_due) {
                     let pid = Pid::from_raw(child.id().cast_signed());
                     let _ = kill(pid, Signal::try_from(signal).ok());
                 }
             }
         }
     }
+}
+
+/// Becomes the command, and returns only if it cannot.
+pub fn replace_process(mut command: Command) -> Error {
+    let cause = command.exec();
+    cannot_run(&command, &cause)
+}
+
+fn cannot_run(command: &Command, cause: &std::io::Error) -> Error {
+    error!("cannot run {}: {cause}", command.get_program().display())
 }

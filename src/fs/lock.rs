@@ -26,7 +26,7 @@ use crate::threads::lock;
 type Range = (i64, i64);
 const WHOLE: Range = (0, 0);
 
-fn request(kind: impl Into<i64>, (start, len): Range) -> flock {
+pub(super) fn request(kind: impl Into<i64>, (start, len): Range) -> flock {
     flock {
         l_type: kind.into() as _,
         l_whence: 0,
@@ -201,6 +201,23 @@ pub fn lock_folder(dir: &Path) -> Result<File> {
     }
 }
 
+pub(super) fn open_lock_file(path: &Path) -> Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true).mode(PRIVATE);
+    let file = options.truncate(false).open(path);
+    file.context(format_args!("cannot open {}", path.display()))
+}
+
+/// A name's byte in a lock file.
+pub(super) fn range_of(name: &str) -> Range {
+    let bytes = Sha256::digest(name).into_iter().take(7).map(i64::from);
+    (bytes.fold(0, |offset, byte| offset << 8 | byte), 1)
+}
+
+fn below(name: &str, pid: i32) -> Range {
+    range_of(&format!("{name}\0{pid}"))
+}
+
 /// One empty file in which each name has a byte to lock. It excludes processes, not threads.
 pub struct LockFile {
     file: File,
@@ -210,44 +227,47 @@ pub struct LockFile {
 pub struct LockGuard<'a>(Option<(&'a LockFile, Range)>);
 
 impl LockFile {
-    /// Lists the `tgstate run` processes above this one, whose locks it works under.
-    pub const PARENTS: &str = "TGSTATE_RUN_PIDS";
-
     pub fn open(path: &Path) -> Result<Self> {
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).create(true).mode(PRIVATE);
-        let file = options.truncate(false).open(path);
-        let file = file.context(format_args!("cannot open {}", path.display()))?;
-        let held = Mutex::default();
+        let (file, held) = (open_lock_file(path)?, Mutex::default());
         Ok(Self { file, held })
     }
 
-    fn range(name: &str) -> Range {
-        let bytes = Sha256::digest(name).into_iter().take(7).map(i64::from);
-        (bytes.fold(0, |offset, byte| offset << 8 | byte), 1)
+    /// Takes the lock, unless this process already has it. Where a process above this one has it, those below that
+    /// one share it, and take turns by a lock of their own.
+    pub fn take(&self, name: &str, shared: bool) -> Result<LockGuard<'_>> {
+        let (mut range, kind) = (range_of(name), if shared { F_RDLCK } else { F_WRLCK });
+        loop {
+            if lock(&self.held).contains(&range) {
+                return Ok(LockGuard(None));
+            }
+            if try_lock(&self.file, request(kind, range))? {
+                lock(&self.held).insert(range);
+                return Ok(LockGuard(Some((self, range))));
+            }
+            match holder(&self.file, range) {
+                Some(pid)
+                    if env::parents().any(|parent| parent == pid) && range != below(name, pid) =>
+                {
+                    range = below(name, pid)
+                }
+
+                pid => return Err(Error::locked(name, describe(pid) + " in this clone")),
+            }
+        }
     }
 
-    /// Takes the lock, unless this process or the `run` above it already has it.
-    pub fn take(&self, name: &str, shared: bool) -> Result<LockGuard<'_>> {
-        let range = Self::range(name);
-        if lock(&self.held).contains(&range) {
-            return Ok(LockGuard(None));
-        }
-        let kind = if shared { F_RDLCK } else { F_WRLCK };
-        if try_lock(&self.file, request(kind, range))? {
-            lock(&self.held).insert(range);
-            return Ok(LockGuard(Some((self, range))));
-        }
-        let pid = holder(&self.file, range);
-        let mut parents = env::var(Self::PARENTS).unwrap_or_default().split(' ');
-        if pid.is_some() && parents.any(|parent| parent.parse().ok() == pid) {
-            return Ok(LockGuard(None));
-        }
-        Err(Error::locked(name, describe(pid) + " in this clone"))
+    pub fn is_held_above(&self, name: &str) -> bool {
+        holder(&self.file, range_of(name))
+            .is_some_and(|pid| env::parents().any(|parent| parent == pid))
+    }
+
+    /// Whether a process below this one is working under a lock that this one has.
+    pub fn is_held_below(&self, name: &str) -> bool {
+        holder(&self.file, below(name, std::process::id().cast_signed())).is_some()
     }
 
     pub fn holder(&self, name: &str) -> Option<String> {
-        holder(&self.file, Self::range(name)).map(|pid| describe(Some(pid)))
+        holder(&self.file, range_of(name)).map(|pid| describe(Some(pid)))
     }
 }
 

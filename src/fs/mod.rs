@@ -1,5 +1,6 @@
 //! Files: bounded reads, atomic and durable writes, and locks.
 
+mod inherited;
 mod lock;
 mod write;
 
@@ -8,9 +9,11 @@ use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
+pub use inherited::InheritedLocks;
 pub use lock::{LockFile, LockGuard, LockedState, lock_folder, state_holder};
 pub use write::{
-    PRIVATE, SHARED, Staged, append, crash_point, create_dirs, make_private, remove, write,
+    PRIVATE, SHARED, Staged, append, crash_point, create_dirs, link, make_private, remove,
+    set_mark, tell, write,
 };
 
 use crate::error::{Context, Result, error};
@@ -54,7 +57,7 @@ pub fn read_required(path: &Path) -> Result<String> {
     read_text(path, CONFIG_LIMIT)?.ok_or_else(|| error!("{} does not exist", path.display()))
 }
 
-fn read_file(mut file: &File, limit: u64) -> Result<String> {
+pub fn read_file(mut file: &File, limit: u64) -> Result<String> {
     let size = file.metadata().context("cannot read")?.len();
     check_size(size, limit)?;
     let mut bytes = Vec::new();

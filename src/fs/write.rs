@@ -193,6 +193,13 @@ pub fn remove(path: &Path) -> Result<()> {
     removed.context(format_args!("cannot remove {}", path.display()))
 }
 
+/// Adds a line to a file that a running process is to read, and tells whether the file was still there.
+pub fn tell(path: &Path, line: &str) -> bool {
+    let file = OpenOptions::new().append(true).open(path);
+    file.and_then(|mut file| file.write_all(line.as_bytes()))
+        .is_ok()
+}
+
 /// Creates a folder and its parents so that they survive a power cut.
 pub fn create_dirs(dir: &Path, mode: u32) -> Result<()> {
     use std::os::unix::fs::DirBuilderExt;
@@ -215,4 +222,27 @@ pub fn make_private(path: &Path) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Makes `path` a symbolic link to `target`, whatever is there, while others may be doing the same.
+pub fn link(path: &Path, target: &Path) -> Result<()> {
+    if path.read_link().is_ok_and(|present| present == target) {
+        return Ok(());
+    }
+    create_dirs(parent(path), 0o777)?;
+    let temporary = super::with_suffix(&temporary(path), &std::process::id().to_string());
+    let _ = std::fs::remove_file(&temporary);
+    let linked = std::os::unix::fs::symlink(target, &temporary);
+    let linked = linked.and_then(|()| std::fs::rename(&temporary, path));
+    linked.context(format_args!("cannot link {}", path.display()))
+}
+
+/// Makes or removes an empty file, which it does no harm to lose or to find again after a power cut.
+pub fn set_mark(path: &Path, is_set: bool) -> Result<()> {
+    if !is_set {
+        let _ = std::fs::remove_file(path);
+        return Ok(());
+    }
+    create_dirs(parent(path), 0o777)?;
+    super::lock::open_lock_file(path).map(drop)
 }

@@ -11,7 +11,8 @@ use hcl_edit::expr::{Traversal, TraversalOperator, UnaryOperator};
 use hcl_edit::structure::Body;
 
 use super::Severity::{Fatal, Invalid, Unsupported};
-use super::{File, Loader, Map, Outcome, Problem, Value, functions, template, terragrunt};
+use super::{File, Loader, Map, Module, Outcome, Problem, Value};
+use super::{functions, template, terragrunt, variables};
 
 /// What one stack may spend, counted in bytes made and 32 for each step.
 const FUEL: usize = 64 << 20;
@@ -19,6 +20,10 @@ const DEPTH_LIMIT: usize = 256;
 
 pub(super) struct Evaluator<'a> {
     pub loader: &'a Loader,
+    module: Option<&'a Module<'a>>,
+    /// What a unit that is not generated yet will see as `values`.
+    pub values: Option<Map>,
+    pub has_read_variables: Cell<bool>,
     scopes: RefCell<Vec<Rc<Scope>>>,
     fuel: Cell<usize>,
     depth: Cell<usize>,
@@ -28,8 +33,10 @@ pub(super) struct Evaluator<'a> {
 pub(super) enum Role {
     Stack,
     Included,
-    /// Loaded by `read_terragrunt_config`, or not a Terragrunt file at all.
+    /// Loaded by `read_terragrunt_config`, or a file of plain values.
     Read,
+    /// One of Terraform's own files.
+    Module,
 }
 
 /// One file, as evaluated for one stack.
@@ -75,9 +82,22 @@ impl At<'_> {
 }
 
 impl<'a> Evaluator<'a> {
+    pub fn of_module(module: &'a Module<'a>) -> Self {
+        let mut evaluator = Self::new(module.loader);
+        evaluator.module = Some(module);
+        evaluator
+    }
+
     pub fn new(loader: &'a Loader) -> Self {
+        Self::with_values(loader, None)
+    }
+
+    pub fn with_values(loader: &'a Loader, values: Option<Map>) -> Self {
         Self {
             loader,
+            module: None,
+            values,
+            has_read_variables: Cell::new(false),
             scopes: RefCell::default(),
             fuel: Cell::new(FUEL),
             depth: Cell::new(0),
@@ -173,13 +193,13 @@ impl<'a> Evaluator<'a> {
                 template::template(self, at, &heredoc.template, true)?
             }
             Expression::Parenthesis(inner) => self.eval(at, inner.inner())?,
-            Expression::Variable(name) => match (at.lookup(name), name.as_str()) {
-                (Some(value), _) => self.copy(value)?,
-                (None, "local") => Value::Locals(at.scope.id),
-                (None, "include") => terragrunt::include_variable(self, at.scope)?,
-                (None, name) => {
-                    return Err(Unsupported.because(format!("tgstate does not evaluate `{name}`")));
+            Expression::Variable(name) => match (at.lookup(name), name.as_str(), self.module) {
+                (Some(value), ..) => self.copy(value)?,
+                (None, "local", _) => Value::Locals(at.scope.id),
+                (None, name, Some(module)) if at.scope.role == Role::Module => {
+                    variables::object(self, module, name)?
                 }
+                (None, name, _) => terragrunt::variable(self, at.scope, name)?,
             },
             Expression::Conditional(choice) => {
                 let holds = self.eval(at, &choice.cond_expr)?.bool()?;
@@ -255,12 +275,29 @@ impl<'a> Evaluator<'a> {
         }
         let mut blocks = scope.file.body.get_blocks("locals");
         let Some(attribute) = blocks.find_map(|block| block.body.get_attribute(name)) else {
-            return Ok(None);
+            return self.local_beside(scope, name);
         };
         scope.locals.borrow_mut().insert(name.into(), None);
         let outcome = self.eval(scope.at(), &attribute.value);
         scope.locals.borrow_mut().insert(name.into(), Some(outcome));
         self.local(scope, name)
+    }
+
+    /// A module's files share their locals.
+    fn local_beside(&self, scope: &Scope, name: &str) -> Outcome<Option<Value>> {
+        let Some(module) = self.module else {
+            return Ok(None);
+        };
+        for file in module.mentioning("locals")? {
+            if file
+                .body
+                .get_blocks("locals")
+                .any(|block| block.body.has_attribute(name))
+            {
+                return self.local(&self.enter(file, &scope.dir, Role::Module), name);
+            }
+        }
+        Ok(None)
     }
 
     /// Turns a file's locals into an object, and leaves any other value as it is.

@@ -7,7 +7,7 @@ use regex::Regex;
 
 use super::Severity::{Invalid, Unsupported};
 use super::Value::{Bool, List, Number, String as Text};
-use super::eval::{At, Evaluator};
+use super::eval::{At, Evaluator, Role};
 use super::{Map, Outcome, Problem, Value, template, terragrunt};
 use crate::{fs, yaml};
 
@@ -95,8 +95,8 @@ fn on_text(ev: &Evaluator<'_>, at: At<'_>, name: &str, args: &[Value]) -> Outcom
                 dir => dir.as_path().into(),
             }
         }
-        ("abspath", [Text(path)]) if path.starts_with('/') => {
-            fs::clean(Path::new(path)).as_path().into()
+        ("abspath", [Text(path)]) if path.starts_with('/') || at.scope.role == Role::Module => {
+            fs::clean(&at.scope.dir.join(path)).as_path().into()
         }
         _ => on_collection(ev, at, name, args)?,
     })
@@ -128,6 +128,13 @@ fn on_collection(ev: &Evaluator<'_>, at: At<'_>, name: &str, args: &[Value]) -> 
             let lists: Outcome<Vec<_>> = lists.iter().map(Value::list).collect();
             List(lists?.concat())
         }
+        // A set is only ever gone through, and then each element is its own key.
+        ("toset", [list]) if at.scope.role == Role::Module => Value::Map(
+            strings(list)?
+                .into_iter()
+                .map(|it| (it.clone(), Text(it)))
+                .collect(),
+        ),
         ("keys", [map]) => List(map.map()?.keys().cloned().map(Text).collect()),
         ("values", [map]) => List(map.map()?.values().cloned().collect()),
         ("lookup", [map, key, default]) => {

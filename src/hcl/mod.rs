@@ -3,22 +3,28 @@
 //! An answer is exact or it is a [`Problem`]: nothing is guessed and nothing is run. A problem inside a collection
 //! waits there as a value, so only what the answer needs can fail it.
 
+mod edit;
 mod eval;
 mod functions;
 pub mod module;
 mod template;
 mod terragrunt;
+mod units;
 mod value;
+mod variables;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use edit::add_to_terraform_block;
 use hcl_edit::Span;
 use hcl_edit::structure::Body;
-pub use module::{BackendBlock, backend_in, is_module_file};
+pub use module::{BackendBlock, Content, Module, is_module_file};
 use regex::Regex;
-pub use terragrunt::{CONFIG_NAMES, included_files, render};
+pub use terragrunt::{CONFIG_NAMES, Config, included_files, render};
+pub use units::{GENERATED, STACK_FILE, Unit, units};
 pub use value::{Map, Value};
+pub use variables::{Inputs, VariableFlag};
 
 use crate::fs;
 use crate::threads::Memo;
@@ -143,8 +149,25 @@ impl Loader {
         }
     }
 
-    pub fn has_block(&self, config: &Path, name: &str) -> Outcome<bool> {
-        Ok(self.load(config)?.body.has_blocks(name))
+    pub fn has_include(&self, config: &Path) -> Outcome<bool> {
+        Ok(self.load(config)?.body.has_blocks("include"))
+    }
+
+    pub fn has_source(&self, config: &Path) -> Outcome<bool> {
+        let file = self.load(config)?;
+        let mut blocks = file.body.get_blocks("terraform");
+        Ok(blocks.any(|block| block.body.has_attribute("source")))
+    }
+
+    /// A file of plain assignments.
+    pub fn values(&self, path: &Path) -> Outcome<Map> {
+        variables::read_values(&eval::Evaluator::new(self), path)
+    }
+
+    fn json(&self, path: &Path, text: &str) -> Outcome<serde_json::Value> {
+        let invalid =
+            |_| Severity::Fatal.because(format!("{} is not valid JSON", self.label(path)));
+        serde_json::from_str(text).map_err(invalid)
     }
 
     fn label(&self, path: &Path) -> String {

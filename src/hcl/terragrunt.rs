@@ -9,10 +9,18 @@ use hcl_edit::structure::Block;
 use super::Severity::{Invalid, Unsupported};
 use super::eval::{Evaluator, Role, Scope};
 use super::functions::unsupported;
-use super::{Loader, Map, Outcome, Value};
+use super::units::VALUES_FILE;
+use super::{Loader, Map, Outcome, Value, variables};
 use crate::{env, fs};
 
 pub const CONFIG_NAMES: [&str; 2] = ["terragrunt.hcl", "terragrunt.hcl.json"];
+
+/// A unit's configuration. One that is not generated yet has its file elsewhere, and brings its `values`.
+#[derive(Clone)]
+pub struct Config {
+    pub file: PathBuf,
+    pub values: Option<Map>,
+}
 
 struct Include {
     label: String,
@@ -21,9 +29,9 @@ struct Include {
 }
 
 /// A stack's configuration in the shape of `terragrunt render --json`, as far as it places the state.
-pub fn render(loader: &Loader, config: &Path) -> Outcome<Value> {
-    let evaluator = Evaluator::new(loader);
-    let stack = evaluator.enter(loader.load(config)?, fs::parent(config), Role::Stack);
+pub fn render(loader: &Loader, dir: &Path, config: &Config) -> Outcome<Value> {
+    let evaluator = Evaluator::with_values(loader, config.values.clone());
+    let stack = evaluator.enter(loader.load(&config.file)?, dir, Role::Stack);
     let mut parents = includes(&evaluator, &stack)?;
     parents.retain(|include| include.merged);
     // Later includes override earlier ones, and the stack overrides them all.
@@ -81,7 +89,19 @@ fn includes(ev: &Evaluator<'_>, scope: &Scope) -> Outcome<Vec<Include>> {
     scope.file.body.get_blocks("include").map(include).collect()
 }
 
-pub(super) fn include_variable(ev: &Evaluator<'_>, scope: &Scope) -> Outcome<Value> {
+pub(super) fn variable(ev: &Evaluator<'_>, scope: &Scope, name: &str) -> Outcome<Value> {
+    match (name, &ev.values) {
+        ("include", _) => include_variable(ev, scope),
+        ("values", Some(values)) => Ok(Value::Map(values.clone())),
+        ("values", None) => {
+            let file = ev.scope(0).dir.join(VALUES_FILE);
+            variables::read_values(ev, &file).map(Value::Map)
+        }
+        _ => Err(Unsupported.because(format!("tgstate does not evaluate `{name}`"))),
+    }
+}
+
+fn include_variable(ev: &Evaluator<'_>, scope: &Scope) -> Outcome<Value> {
     Ok(match &includes(ev, scope)?[..] {
         [] => return Err(Unsupported.because("this file has no `include`")),
         [only] if only.label.is_empty() => Value::Config(only.scope.id),
@@ -109,7 +129,7 @@ pub(super) fn config_attribute(ev: &Evaluator<'_>, scope: &Scope, name: &str) ->
 fn add_attributes(ev: &Evaluator<'_>, scope: &Scope, config: &mut Map) -> Outcome<()> {
     for attribute in scope.file.body.attributes() {
         let (key, value) = (attribute.key.as_str(), &attribute.value);
-        if key == "remote_state" || key == "download_dir" {
+        if ["remote_state", "download_dir", "terraform_binary"].contains(&key) {
             config.insert(key.into(), ev.element(scope.at(), value)?);
         } else if key == "generate" {
             section(config, key)?.extend(ev.eval(scope.at(), value)?.map()?.clone());
@@ -123,12 +143,21 @@ fn add_block(ev: &Evaluator<'_>, scope: &Scope, block: &Block, config: &mut Map)
     match name {
         "remote_state" => {
             let mut settings = ev.attributes(at, body)?;
-            if body.has_blocks("generate") {
-                settings.insert("generate".into(), Value::Bool(true));
+            for generate in body.get_blocks("generate") {
+                settings.insert(
+                    "generate".into(),
+                    Value::Map(ev.attributes(at, &generate.body)?),
+                );
             }
+            note_outputs(scope.source(block), config);
             config.insert(name.into(), Value::Map(settings));
         }
-        "generate" => _ = section(config, name)?.insert(label(block), generated(ev, scope, block)?),
+        "generate" => {
+            if scope.source(block).contains("backend") {
+                note_outputs(scope.source(block), config);
+            }
+            section(config, name)?.insert(label(block), generated(ev, scope, block)?);
+        }
         "dependency" => {
             let dependency = section(section(config, name)?, &label(block))?;
             for item in body.attributes().filter(|it| !it.key.starts_with("mock_")) {
@@ -146,13 +175,27 @@ fn add_block(ev: &Evaluator<'_>, scope: &Scope, block: &Block, config: &mut Map)
             let terraform = section(config, name)?;
             terraform.extend(ev.attributes(at, body)?);
             for extra in body.get_blocks("extra_arguments") {
-                let text = Value::from(scope.source(extra));
-                section(terraform, "extra_arguments")?.insert(label(extra), text);
+                // Most only pass variables, and need not be evaluated.
+                let text = scope.source(extra);
+                if ["backend-config", "PG_"]
+                    .iter()
+                    .any(|word| text.contains(word))
+                {
+                    let settings = Value::Map(ev.attributes(at, &extra.body)?);
+                    section(terraform, "extra_arguments")?.insert(label(extra), settings);
+                }
             }
         }
         _ => {}
     }
     Ok(())
+}
+
+/// Sets `needs_outputs`, where a block that places the state takes something from a dependency.
+fn note_outputs(block: &str, config: &mut Map) {
+    if block.contains("dependency.") {
+        config.insert("needs_outputs".into(), Value::Bool(true));
+    }
 }
 
 /// A `generate` block. Provider files often need secrets, and are passed over when they plainly hold no backend.
@@ -230,7 +273,7 @@ pub(super) fn builtin(
 fn parent_dir(ev: &Evaluator<'_>, scope: &Scope, name: &str, args: &[Value]) -> Outcome<PathBuf> {
     let includes = match scope.role {
         Role::Included => return Ok(fs::parent(&scope.file.path).to_owned()),
-        Role::Read => return Err(unsupported(name)),
+        Role::Read | Role::Module => return Err(unsupported(name)),
         Role::Stack => includes(ev, scope)?,
     };
     let chosen = match (&includes[..], args) {

@@ -125,6 +125,15 @@ impl Value {
         Ok(map.into_iter().flat_map(Map::values).collect())
     }
 
+    /// A backend's setting as the engines record it.
+    pub fn to_json(&self) -> Outcome<serde_json::Value> {
+        Ok(match self {
+            Self::Null => serde_json::Value::Null,
+            Self::Bool(flag) => (*flag).into(),
+            other => other.string()?.into(),
+        })
+    }
+
     /// Roughly the bytes that a copy takes.
     pub(super) fn weight(&self) -> usize {
         let entry = |(key, value): (&String, &Self)| key.len() + value.weight();

@@ -6,6 +6,26 @@ use crate::error::{Result, error};
 
 pub const DEFAULT_WORKSPACE: &str = "default";
 
+/// A stack's path as its folder, and the settings that select a variant there.
+pub fn split_variant(path: &str) -> (&str, Option<&str>) {
+    let keys = [
+        "path=",
+        "workspace_dir=",
+        "schema_name=",
+        "table_name=",
+        "conn_str=",
+    ];
+    let splits = path
+        .match_indices('@')
+        .map(|(at, _)| (&path[..at], &path[at + 1..]));
+    for (folder, name) in splits {
+        if !name.contains('/') && keys.iter().any(|key| name.starts_with(key)) {
+            return (folder, Some(name));
+        }
+    }
+    (path, None)
+}
+
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct StateId {
     /// From the root of the repository.
@@ -17,6 +37,10 @@ impl StateId {
     pub fn new(stack: &str, workspace: &str) -> Self {
         let (stack, workspace) = (stack.into(), workspace.into());
         Self { stack, workspace }
+    }
+
+    pub fn folder(&self) -> &str {
+        split_variant(&self.stack).0
     }
 
     pub fn is_default(&self) -> bool {

@@ -30,6 +30,9 @@ const DRIVER: [(&str, &str); 16] = [
     ("role", ""),
 ];
 
+/// Says that `PGUSER` and `PGPASSWORD` are the shared connection's, as tgstate exported them, and for no other server.
+pub const SHARED_LOGIN: &str = "TGSTATE_SHARED_LOGIN";
+
 #[derive(Clone, Default)]
 pub struct ConnInfo {
     params: BTreeMap<String, String>,
@@ -81,12 +84,17 @@ impl ConnInfo {
             return Err(error!("{name} is set, which the engines do not support")
                 .hint(format!("unset {name}")));
         }
+        let has_own_login = env::var(SHARED_LOGIN).is_none();
         for (key, variable) in DRIVER {
-            env::var(variable)
-                .into_iter()
-                .for_each(|value| self.set_default(key, value));
+            if let Some(value) = env::var(variable)
+                && (has_own_login || key != "user")
+            {
+                self.set_default(key, value);
+            }
         }
-        self.password = self.password.or(env::var("PGPASSWORD").map(Secret::new));
+        if has_own_login {
+            self.password = self.password.or(env::var("PGPASSWORD").map(Secret::new));
+        }
         self.port()?;
         Ok(self)
     }
@@ -124,6 +132,23 @@ impl ConnInfo {
         });
         let given = self.get("options").map(String::from);
         Vec::from_iter(given.into_iter().chain(settings)).join(" ")
+    }
+
+    /// The string as the driver's variables, but for the login.
+    pub fn to_variables(&self) -> Vec<(&'static str, String)> {
+        let mut info = self.clone();
+        let role = self
+            .get("role")
+            .map(|role| format!(" -c role={}", role.replace(' ', "\\ ")));
+        info.set(
+            "options",
+            (self.options() + &role.unwrap_or_default()).trim(),
+        );
+        let named = DRIVER
+            .iter()
+            .filter(|(key, name)| !name.is_empty() && *key != "user");
+        let values = named.filter_map(|(key, name)| Some((*name, info.get(key)?.to_owned())));
+        values.filter(|(_, value)| !value.is_empty()).collect()
     }
 
     /// The string as a URL with no password.

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use connection::{Connection, Fault, Step};
-pub use conninfo::ConnInfo;
+pub use conninfo::{ConnInfo, SHARED_LOGIN};
 pub use rows::{Keep, Swap};
 pub use schema::{Catalog, Creation, Table};
 pub use snapshot::Snapshot;

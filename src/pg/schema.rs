@@ -27,6 +27,15 @@ pub struct Creation {
 }
 
 impl Creation {
+    /// For a table that no HCL speaks of.
+    pub fn of_all(table: &Table) -> Self {
+        Self {
+            schema: true,
+            table: true,
+            index: Some(format!("{}_by_name", table.name)),
+        }
+    }
+
     /// Fails if something is missing that may not be created.
     pub fn check(&self, table: &Table, catalog: &Catalog) -> Result<()> {
         let (setting, name) = match catalog {

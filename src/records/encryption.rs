@@ -153,7 +153,7 @@ impl Encryption {
         let (Some(pattern), Some(stack)) = (&self.config.vault.transit_key, &target.stack) else {
             return Ok(None);
         };
-        let key = TransitKey::parse(&pattern.fill(&stack.path));
+        let key = TransitKey::parse(&pattern.fill(stack.folder()));
         let key = key.map_err(|error| error.within("vault.transit_key"))?;
         Ok(Some(Recipient::Transit(key, None)))
     }

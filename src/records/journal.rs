@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use crate::checkout::Checkout;
 use crate::config::Pattern;
 use crate::error::{Error, Kind, Result};
 use crate::model::StateId;
@@ -13,6 +14,7 @@ use crate::threads::{Memo, lock};
 use crate::vault::{Latest, Lock, Vault};
 
 pub struct Journal {
+    checkout: Arc<Checkout>,
     vault: Arc<Vault>,
     pattern: Option<Pattern>,
     /// By stack, the locks that this process holds, and the others as it first saw them.
@@ -21,8 +23,9 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn new(vault: Arc<Vault>, pattern: Option<Pattern>) -> Self {
+    pub fn new(checkout: Arc<Checkout>, vault: Arc<Vault>, pattern: Option<Pattern>) -> Self {
         Self {
+            checkout,
             vault,
             pattern,
             held: Mutex::default(),
@@ -45,13 +48,19 @@ impl Journal {
             .get(stack.into(), || self.fetch(stack).or_else(without_vault))
     }
 
-    /// Takes a stack's lock if it is free.
+    /// Takes a stack's lock if it is free, unless this process or one above it has it.
     pub fn try_lock(&self, stack: &str) -> Result<()> {
+        if lock(&self.held).contains_key(stack) {
+            return Ok(());
+        }
         let acquire = || {
-            let Some(mut remote) = self.fetch(stack)? else {
+            let Some(mut remote) = self.fetch(stack)?.filter(|remote| !remote.is_held_above())
+            else {
                 return Ok(None);
             };
-            remote.acquire().map(|()| Some(remote))
+            remote
+                .acquire(self.checkout.inherited_locks()?)
+                .map(|()| Some(remote))
         };
         let acquired = acquire().or_else(without_vault)?;
         lock(&self.held).extend(acquired.map(|remote| (stack.into(), remote)));
@@ -65,6 +74,11 @@ impl Journal {
             let entry = latest.map(|latest| (id.workspace.clone(), latest));
             remote.latest.extend(entry);
         }
+    }
+
+    /// The stacks whose locks this process has.
+    pub fn held(&self) -> Vec<String> {
+        lock(&self.held).keys().cloned().collect()
     }
 
     pub fn renew(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 //!
 //! Changes wait in memory and are saved together, onto whatever the file holds by then.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -19,7 +19,7 @@ use crate::threads::lock;
 use crate::{fs, sops, yaml};
 
 pub const FILE: &str = ".tgstate.ledger.yaml";
-/// Version 2 adds `server`. A ledger with none is written as version 1, which every release reads.
+/// Version 2 adds `server` and variants. A ledger with neither is written as version 1, which every release reads.
 const NEWEST_VERSION: u32 = 2;
 const SIZE_LIMIT: u64 = 64 << 20;
 
@@ -80,6 +80,24 @@ pub fn of_stack<'a, T>(
         .take_while(move |(id, _)| id.stack == stack)
 }
 
+/// The states of a folder's variants.
+pub fn of_variants<'a>(
+    all: &'a Entries,
+    folder: &'a str,
+) -> impl Iterator<Item = (&'a StateId, &'a Entry)> {
+    let range =
+        all.range(StateId::new(&format!("{folder}@"), "")..StateId::new(&format!("{folder}A"), ""));
+    range.filter(move |(id, _)| id.folder() == folder)
+}
+
+/// The states of a folder: its own, and those of its variants.
+pub fn of_folder<'a>(
+    all: &'a Entries,
+    folder: &'a str,
+) -> impl Iterator<Item = (&'a StateId, &'a Entry)> {
+    of_stack(all, folder).chain(of_variants(all, folder))
+}
+
 /// The earlier places of a stack's states.
 pub fn formerly<'a>(all: &'a Entries, stack: &'a str) -> impl Iterator<Item = &'a Former> {
     of_stack(all, stack).flat_map(|(_, entry)| entry.formerly.iter().rev())
@@ -106,18 +124,40 @@ impl Edit {
 /// Tells whether the file has changed: inode, size and change time.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
+/// The file as it was last read, and what has been parsed of it.
+#[derive(Default)]
+struct Read {
+    stamp: Stamp,
+    text: String,
+    whole: Option<Result<Arc<Entries>>>,
+    excerpts: HashMap<String, Option<Arc<Entries>>>,
+}
+
+impl Read {
+    fn of(stamp: Stamp, entries: Result<Entries>) -> Self {
+        Self {
+            stamp,
+            whole: Some(entries.map(Arc::new)),
+            ..Self::default()
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Ledger {
     pub path: PathBuf,
-    cached: Mutex<Option<(Stamp, Result<Arc<Entries>>)>>,
+    /// Whether the command is about a few states, so that its time should not grow with the others.
+    in_excerpts: bool,
+    cached: Mutex<Option<Read>>,
     pending: Mutex<BTreeMap<StateId, Edit>>,
     saving: Mutex<()>,
 }
 
 impl Ledger {
-    pub fn new(root: &Path) -> Self {
+    pub fn new(root: &Path, in_excerpts: bool) -> Self {
         Self {
             path: root.join(FILE),
+            in_excerpts,
             ..Self::default()
         }
     }
@@ -127,22 +167,64 @@ impl Ledger {
         Some((meta.ino(), meta.len(), meta.ctime(), meta.ctime_nsec()))
     }
 
-    /// The entries that the file has now.
-    pub fn saved(&self) -> Result<Arc<Entries>> {
-        let read = || match fs::read_text(&self.path, SIZE_LIMIT)? {
-            Some(text) => parse(&text).map(Arc::new),
-            None => Ok(Arc::default()),
-        };
+    fn with_file<T>(&self, work: impl FnOnce(&mut Read) -> T) -> T {
         let mut cached = lock(&self.cached);
         let stamp = self.stamp();
-        cached.take_if(|(known, _)| *known != stamp);
-        cached.get_or_insert_with(|| (stamp, read())).1.clone()
+        cached.take_if(|read| read.stamp != stamp);
+        work(
+            cached.get_or_insert_with(|| match fs::read_text(&self.path, SIZE_LIMIT) {
+                Ok(Some(text)) => Read {
+                    stamp,
+                    text,
+                    ..Read::default()
+                },
+                absent => Read::of(stamp, absent.map(|_| Entries::new())),
+            }),
+        )
+    }
+
+    /// The entries that the file has now.
+    pub fn saved(&self) -> Result<Arc<Entries>> {
+        self.with_file(|read| {
+            read.whole
+                .get_or_insert_with(|| parse(&read.text).map(Arc::new))
+                .clone()
+        })
+    }
+
+    /// At least those of the stacks that have this name, path or place.
+    pub fn about(&self, word: &str) -> Result<Arc<Entries>> {
+        let excerpt = self.with_file(|read| {
+            if !self.in_excerpts || read.whole.is_some() {
+                return None;
+            }
+            let parsed = || parse(&excerpt(&read.text, word)?).ok().map(Arc::new);
+            read.excerpts
+                .entry(word.into())
+                .or_insert_with(parsed)
+                .clone()
+        });
+        excerpt.map_or_else(|| self.saved(), Ok)
+    }
+
+    /// The states that are at an address.
+    pub fn at(&self, address: &Address) -> Result<Vec<StateId>> {
+        let word = match (address.as_row(), address.path()) {
+            (Some(row), _) if row.table.name == "states" => row.table.schema.clone(),
+            (Some(row), _) => row.table.name.clone(),
+            (None, path) => path.unwrap_or(&self.path).to_string_lossy().into(),
+        };
+        let entries = self.about(&word)?;
+        let found = entries
+            .iter()
+            .filter(|(_, entry)| entry.address == *address);
+        Ok(found.map(|(id, _)| id.clone()).collect())
     }
 
     pub fn entry(&self, id: &StateId) -> Result<Option<Entry>> {
         // Taken first, since a save moves changes from memory to the file.
         let edit = lock(&self.pending).get(id).cloned();
-        let saved = self.saved()?.get(id).cloned();
+        let saved = self.about(id.folder())?.get(id).cloned();
         Ok(match edit {
             Some(edit) => edit.apply(saved),
             None => saved,
@@ -168,7 +250,9 @@ impl Ledger {
             entries.extend(entry.map(|entry| (id, entry)));
         }
         if version(&entries) > version(&saved) {
-            warning!("{FILE} now names a server, so everyone who uses it needs this release");
+            warning!(
+                "{FILE} now names a server or a variant, so everyone who uses it needs this release"
+            );
         }
         if entries != *saved {
             self.replace(entries)?;
@@ -182,13 +266,13 @@ impl Ledger {
         let mut cached = lock(&self.cached);
         staged.replace()?;
         drop(staged);
-        *cached = Some((self.stamp(), Ok(Arc::new(entries))));
+        *cached = Some(Read::of(self.stamp(), Ok(entries)));
         Ok(())
     }
 
     /// Goes on as if the file held these entries.
     pub fn assume(&self, entries: Entries) {
-        *lock(&self.cached) = Some((self.stamp(), Ok(Arc::new(entries))));
+        *lock(&self.cached) = Some(Read::of(self.stamp(), Ok(entries)));
     }
 }
 
@@ -251,9 +335,46 @@ pub fn parse(text: &str) -> Result<Entries> {
     Ok(entries)
 }
 
+/// The head of the file, and the paragraph of each stack that has a word. `None` where only parsing it all can tell.
+fn excerpt(text: &str, word: &str) -> Option<String> {
+    use memchr::memmem::{find, find_iter, rfind};
+    const BREAK: &[u8] = b"\n\n  ";
+    let (bytes, mut end) = (text.as_bytes(), find(text.as_bytes(), BREAK)?);
+    if !word.bytes().all(is_plain) || sops::has_conflict_markers(text) {
+        return None;
+    }
+    // A blank line that someone has put inside a stack's entry parts nothing.
+    let starts_stack = |at: &usize| {
+        bytes
+            .get(at + BREAK.len())
+            .is_some_and(|byte| !b" #\n".contains(byte))
+    };
+    if !find_iter(bytes, BREAK).all(|at| starts_stack(&at)) {
+        return None;
+    }
+    let mut excerpt = text[..end].to_owned();
+    for at in find_iter(bytes, word) {
+        if at >= end
+            && !bytes
+                .get(at + word.len())
+                .is_some_and(|next| is_plain(*next))
+        {
+            let start = rfind(&bytes[..at], BREAK)?;
+            end = find(&bytes[at..], BREAK).map_or(text.len(), |length| at + length);
+            excerpt += &text[start..end];
+        }
+    }
+    Some(excerpt)
+}
+
+fn is_plain(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-_./".contains(&byte)
+}
+
 fn version(entries: &Entries) -> u32 {
     let mut addresses = entries.values().flat_map(Entry::addresses);
-    1 + u32::from(addresses.any(Address::has_own_server))
+    let has_variant = entries.keys().any(|id| id.folder() != id.stack);
+    1 + u32::from(has_variant || addresses.any(Address::has_own_server))
 }
 
 fn render(entries: &Entries) -> String {
@@ -282,7 +403,6 @@ fn render(entries: &Entries) -> String {
 }
 
 fn scalar(text: &str) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte);
     let is_word = ["null", "true", "false", "yes", "no", "on", "off", "y", "n"].contains(&text);
     if text.starts_with(char::is_lowercase) && text.bytes().all(is_plain) && !is_word {
         return text.into();

@@ -3,43 +3,94 @@
 //! No transaction is open meanwhile, since the engine needs the file's lock.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
+use super::loan::Loan;
 use super::recorded::{self, LedgerChange};
-use super::run_locks::READING;
 use super::{Entry, LedgerUpdate, Outcome, Reader, Repo, Transaction, WriteOptions};
 use super::{check, errored, working_copy};
 use crate::backend::extend_history;
 use crate::error::{Error, Result, error};
 use crate::model::{Facts, Found, Purpose, Role, Version, errored_refusal};
-use crate::notice::{note, warning};
+use crate::notice::warning;
 use crate::pg::schema;
 use crate::stack::Target;
 use crate::state::LineageSerial;
 use crate::vault::Latest;
 use crate::{engine, fs};
 
-/// How the state looked before the command. The default is that of a workspace which the command made.
-#[derive(Clone, Default)]
-pub struct EngineRun {
+/// What a command does with a state.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    /// It may read it at some time, and holds no lock meanwhile.
+    Dependency,
+    /// It reads it, beside other readers.
+    Read,
+    Write,
+}
+
+pub struct EngineRun<'a> {
+    repo: &'a Repo,
+    pub target: Target,
+    pub access: Access,
+    /// The rest is how the state looked before the command.
     pub state: Option<LineageSerial>,
-    had_plaintext: bool,
-    backups: Vec<PathBuf>,
-    /// Who held the row's lock.
+    is_empty: bool,
+    /// The engines' backups that are the user's, with their times.
+    backups: Vec<(PathBuf, Option<SystemTime>)>,
+    /// Who held the engines' lock.
     holder: Option<String>,
 }
 
-impl EngineRun {
-    /// Refuses unless the engine will see the right state and its result can be stored, then decrypts.
-    pub fn prepare(repo: &Repo, target: &Target, to: Purpose, entry: &mut Entry) -> Result<Self> {
-        let state = |facts: &Facts| facts.state().map(|state| state.lineage_serial());
-        let mut before = Self::default();
-        if target.address.is_remote() {
-            before.state = state(&check(&mut Reader::unlocked(repo, target), to)?);
-            before.holder = holder(repo, target);
-            return Ok(before);
+impl<'a> EngineRun<'a> {
+    /// Until it is prepared, that of a workspace which the command has made.
+    pub fn new(repo: &'a Repo, target: &Target, access: Access) -> Self {
+        Self {
+            repo,
+            target: target.clone(),
+            access,
+            state: None,
+            is_empty: true,
+            backups: Vec::new(),
+            holder: None,
         }
+    }
+
+    /// Refuses unless the engine will see the right state and its result can be stored, then decrypts.
+    pub fn prepare(
+        repo: &'a Repo,
+        target: &Target,
+        access: Access,
+        entry: &mut Entry,
+    ) -> Result<Self> {
+        let mut run = Self::new(repo, target, access);
+        run.make_ready(entry).map(|()| run)
+    }
+
+    fn make_ready(&mut self, entry: &mut Entry) -> Result<()> {
+        let (repo, target) = (self.repo, &self.target.clone());
+        let mut purpose = Purpose::Read;
+        if self.access == Access::Write {
+            purpose = Purpose::Write;
+        }
+        if target.address.is_remote() {
+            self.remember(&check(&mut Reader::unlocked(repo, target), purpose)?);
+            if self.access != Access::Dependency {
+                self.holder = self.row_holder();
+            }
+            return Ok(());
+        }
+        // A provisioner reads the state that the engine above it is writing, as it is.
+        if self.access != Access::Write && repo.checkout.is_locked_above(&repo.stack_dir(target)) {
+            self.holder = fs::state_holder(&target.plaintext);
+            if self.holder.is_some() {
+                return Ok(());
+            }
+        }
+        let loan = Loan::of(repo, target);
+        let _turn = loan.take_turn()?;
         let mut transaction = Transaction::begin(repo, target)?;
-        let facts = check(&mut transaction.reader, to)?;
+        let facts = check(&mut transaction.reader, purpose)?;
         let stored = facts.version(Role::Stored);
         let file = stored.and_then(|stored| stored.encrypted.as_deref());
         match &facts.recipients {
@@ -48,111 +99,195 @@ impl EngineRun {
             None => {}
         }
         transaction.make_private()?;
-        before.state = state(&facts);
-        before.had_plaintext = facts.version(Role::Plaintext).is_some();
-        before.backups = engine::backups(&target.plaintext)?;
+        self.remember(&facts);
+        if !loan.is_open() {
+            let backups = engine::backups(&target.plaintext)?.into_iter();
+            self.backups = backups.map(with_time).collect();
+        }
+        loan.join(facts.version(Role::Plaintext).is_none())?;
         if let Some(stored) = stored
             && facts.needs_decrypt()
         {
             working_copy::decrypt(&mut transaction, stored, None, entry)?;
         }
-        Ok(before)
+        Ok(())
     }
 
-    /// Removes a plaintext that was made for a command which only read it, or never started, unless another run uses it.
-    pub fn undo(&self, repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
-        if self.had_plaintext || target.address.is_remote() {
-            return Ok(());
-        }
-        let (id, dir) = (&target.id, repo.stack_dir(target));
-        let lock = repo.checkout.try_lock(&dir);
-        if lock.is_err() || repo.checkout.lock_holder(&dir.join(READING)).is_some() {
-            note!("{id}: another run is using the plaintext, so it stays");
-            return Ok(());
-        }
-        self.store_file(repo, target, entry)
+    fn remember(&mut self, facts: &Facts) {
+        self.state = facts.state().map(|state| state.lineage_serial());
+        self.is_empty = !facts.state().is_some_and(|state| state.has_objects());
     }
 
-    /// Stores what the command changed, and leaves no plaintext that was not there before.
-    pub fn finish(&self, repo: &Repo, target: &Target, code: u8, entry: &mut Entry) -> Result<()> {
+    /// Keeps a copy of the state, ahead of a command that would drop it and leave none.
+    pub fn keep(&self) -> Result<()> {
+        let mut transaction = Transaction::outside(self.repo, &self.target);
+        let found = [
+            transaction.reader.stored()?,
+            transaction.reader.plaintext()?,
+        ];
+        let (stored, plaintext) = (found[0].real(), found[1].real());
+        transaction.keep(plaintext.or(stored).into_iter());
+        transaction.commit().map(drop)
+    }
+
+    /// Stores what the command changed, and removes the plaintext if it was lent and no other command uses it.
+    ///
+    /// `code` is `None` if the command never started.
+    pub fn finish(&self, code: Option<u8>, entry: &mut Entry) -> Result<()> {
+        let (repo, target) = (self.repo, &self.target);
+        let has_run = code.is_some() && self.access != Access::Dependency;
         if !target.address.is_remote() {
-            self.store_file(repo, target, entry)?;
+            self.finish_file(has_run, entry)?;
+        }
+        if !has_run {
+            return Ok(());
         }
         if let Some(address) = errored(repo, target)?.pop() {
             let file = repo.file(&address).unwrap_or_default();
             repo.stores(target).make_private(&file)?;
             return Err(errored_refusal(&target.id, &address));
         }
+        if !target.address.is_remote() {
+            return Ok(());
+        }
         // The engine's own message describes the caller. A session that held the lock throughout is why it failed.
-        if let (Some(before), 1) = (&self.holder, code)
-            && holder(repo, target) == self.holder
+        if let (Some(before), Some(1)) = (&self.holder, code)
+            && self.row_holder() == self.holder
         {
             let hint = format!("if that run is dead, {}", target.id.run("unlock", ""));
             return Err(Error::locked("the row", before).hint(hint));
         }
-        if target.address.is_remote() && recorded::entry(repo, target)?.is_none() {
-            self.record_row(repo, target, entry)?;
+        if self.access == Access::Write && !recorded::is_entered(repo, target)? {
+            self.record_row(entry)?;
         }
         Ok(())
     }
 
-    fn store_file(&self, repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
-        entry.outcome = Outcome::Same;
+    fn finish_file(&self, has_run: bool, entry: &mut Entry) -> Result<()> {
+        let (repo, target) = (self.repo, &self.target);
+        let loan = Loan::of(repo, target);
+        loan.leave()?;
+        // Another call is at work on it, above or below this one, and will store it.
+        if self.holder.is_some() || repo.checkout.is_locked_below(&repo.stack_dir(target)) {
+            return Ok(());
+        }
+        if !has_run && !loan.wait_to_end() {
+            return Ok(());
+        }
         let stays = |error: Error| {
             let file = repo.checkout.show(&target.plaintext);
             let error = error.within(format!("the state is not encrypted, and stays in {file}"));
             error.or_hint(format!("mend that, then {}", target.id.run("encrypt", "")))
         };
-        let mut transaction = Transaction::begin(repo, target).map_err(stays)?;
-        let Some(state) = self.read_result(&mut transaction.reader).map_err(stays)? else {
-            return Ok(());
-        };
-        // Other clones must hear of it even if it cannot be encrypted.
-        let now = state.lineage_serial();
-        let has_not_fallen = |before| now.check_at_least(before).is_ok();
-        if !state.is_placeholder() && self.state.as_ref().is_none_or(has_not_fallen) {
-            let latest = Latest::State(now.clone());
-            repo.journal.publish(&target.id, Some(latest));
+        let _turn = loan.take_turn().map_err(stays)?;
+        let (mut transaction, ends) = (
+            Transaction::begin(repo, target).map_err(stays)?,
+            loan.can_end(),
+        );
+        entry.outcome = Outcome::Same;
+        self.store(&mut transaction, ends, entry).map_err(stays)?;
+        let is_users = |file: &PathBuf| self.backups.contains(&with_time(file.clone()));
+        let (users, made) = engine::backups(&target.plaintext)?
+            .into_iter()
+            .partition::<Vec<_>, _>(is_users);
+        match transaction.reader.plaintext()? {
+            Found::State(_) if ends => transaction.remove_plaintext(&users)?,
+            Found::State(_) => transaction.remove_backups(made),
+            _ if ends => transaction.remove_empty_plaintext(&users)?,
+            _ => {}
         }
-        // A run that changed nothing changes no tracked file.
-        let mut options = WriteOptions::default();
-        if self.had_plaintext || self.state != Some(now) {
-            options.ledger = LedgerUpdate::Enter;
-        }
-        let to_remove = !self.had_plaintext;
-        working_copy::encrypt(&mut transaction, &state, options, to_remove, entry)
-            .map_err(stays)?;
-        if to_remove {
-            transaction.remove_plaintext(&self.backups)?;
-            transaction.commit()?;
+        transaction.commit()?;
+        if ends {
+            loan.end()?;
         }
         Ok(())
     }
 
-    /// The plaintext that the command left, if there is one to store.
-    fn read_result(&self, reader: &mut Reader<'_>) -> Result<Option<Version>> {
-        let (repo, target) = (reader.repo, reader.target);
+    fn store(
+        &self,
+        transaction: &mut Transaction<'_>,
+        to_remove: bool,
+        entry: &mut Entry,
+    ) -> Result<()> {
+        let (repo, target) = (self.repo, &self.target);
         repo.stores(target).make_private(&target.plaintext)?;
-        let is_deleted = || !fs::present(&target.encrypted_file());
-        match reader.plaintext()? {
-            Found::State(state) => return Ok(Some(*state)),
+        let state = match transaction.reader.plaintext()? {
+            Found::State(state) => state,
             Found::Empty(_) if self.state.is_some() => {
                 return Err(error!("the command left it empty").corrupt());
             }
-            Found::Nothing if self.state.is_some() && is_deleted() => {
-                repo.journal.publish(&target.id, None);
-                repo.base(target).remove()?;
-                let (id, retire) = (&target.id, target.id.run("retire", ""));
-                warning!(
-                    "{id}: the command deleted the state, which `tgstate history` still lists; if that was meant, {retire}"
-                );
+            _ => return self.note_no_plaintext(transaction),
+        };
+        let stored = transaction.reader.stored().unwrap_or(Found::Nothing);
+        let is_news = !stored
+            .version()
+            .is_some_and(|stored| stored.same_as(&state));
+        // Other clones must hear of it even if it cannot be encrypted.
+        if is_news || self.access == Access::Write {
+            self.publish(&state);
+        }
+        // A command that changed nothing changes no tracked file.
+        let mut options = WriteOptions::default();
+        if is_news || self.access == Access::Write && !Loan::of(repo, target).is_open() {
+            options.ledger = LedgerUpdate::Enter;
+        }
+        working_copy::encrypt(transaction, &state, options, to_remove, entry)
+    }
+
+    /// The command has encrypted the state itself, or deleted it.
+    fn note_no_plaintext(&self, transaction: &mut Transaction<'_>) -> Result<()> {
+        if self.access != Access::Write {
+            return Ok(());
+        }
+        match transaction.reader.stored() {
+            Ok(Found::State(stored)) => self.publish(&stored),
+            Ok(Found::Nothing) if self.state.is_some() => {
+                self.repo.journal.publish(&self.target.id, None);
+                self.repo.base(&self.target).remove()?;
+                self.note_deleted(transaction)?;
             }
             _ => {}
         }
-        Ok(None)
+        Ok(())
     }
 
-    fn record_row(&self, repo: &Repo, target: &Target, entry: &mut Entry) -> Result<()> {
+    /// For a command that may have deleted a workspace in Tier 1.
+    pub fn notice_deleted_row(&self) -> Result<()> {
+        let mut transaction = Transaction::outside(self.repo, &self.target);
+        if self.state.is_some() && transaction.reader.stored()?.is_nothing() {
+            self.note_deleted(&mut transaction)?;
+        }
+        Ok(())
+    }
+
+    /// A workspace with nothing in it is forgotten. Any other state stays in the ledger, which then misses it.
+    fn note_deleted(&self, transaction: &mut Transaction<'_>) -> Result<()> {
+        let id = &self.target.id;
+        if self.is_empty && !id.is_default() {
+            transaction.change_ledger(LedgerChange::Forget(None));
+            return transaction.commit().map(drop);
+        }
+        let retire = id.run("retire", "");
+        warning!(
+            "{id}: the command deleted the state, which `tgstate history` still lists; if that was meant, {retire}"
+        );
+        Ok(())
+    }
+
+    fn publish(&self, state: &Version) {
+        let (journal, id, now) = (&self.repo.journal, &self.target.id, state.lineage_serial());
+        let has_fallen = self
+            .state
+            .as_ref()
+            .is_some_and(|before| now.check_at_least(before).is_err());
+        // A reader has no lock yet, and nor has a call whose `run` has ended.
+        if !state.is_placeholder() && !has_fallen && journal.try_lock(&id.stack).is_ok() {
+            journal.publish(id, Some(Latest::State(now)));
+        }
+    }
+
+    fn record_row(&self, entry: &mut Entry) -> Result<()> {
+        let (repo, target) = (self.repo, &self.target);
         let mut transaction = Transaction::outside(repo, target);
         let found = transaction.reader.stored();
         let found =
@@ -171,8 +306,16 @@ impl EngineRun {
         }
         Ok(())
     }
+
+    fn row_holder(&self) -> Option<String> {
+        self.repo
+            .backend(&self.target, &self.target.address)
+            .holder()
+            .ok()?
+    }
 }
 
-fn holder(repo: &Repo, target: &Target) -> Option<String> {
-    repo.backend(target, &target.address).holder().ok()?
+fn with_time(file: PathBuf) -> (PathBuf, Option<SystemTime>) {
+    let time = file.metadata().and_then(|meta| meta.modified());
+    (file, time.ok())
 }

@@ -6,12 +6,16 @@ use super::{Claim, Reader, Repo, recorded};
 use crate::engine::BackendRecord;
 use crate::error::Result;
 use crate::fs;
-use crate::model::{Address, Found, Role, StateCopy, StateId};
+use crate::model::{Address, Found, Role, StateCopy, StateId, split_variant};
 use crate::records::ledger;
 use crate::stack::{CACHE, Files, STATE_FILE, Stack, Target, cache_dirs};
 
 /// Every arrangement of files that the stack at `path` may have had. `stack` is what it is now, perhaps elsewhere.
 pub fn layouts(repo: &Repo, path: &str, stack: Option<&Stack>) -> Result<Vec<Files>> {
+    // A variant has only the files that its name and the ledger give.
+    if split_variant(path).1.is_some() {
+        return Ok(Vec::new());
+    }
     let dir = repo.checkout.path(path);
     let mut dirs = vec![dir.clone()];
     // Terragrunt copies the stack's folder into its cache, so a state that lives there is found there too.
@@ -29,9 +33,18 @@ pub fn layouts(repo: &Repo, path: &str, stack: Option<&Stack>) -> Result<Vec<Fil
     for working in &dirs {
         layouts.push(Files::beside(working.join(STATE_FILE)));
         // A copied stack's record can name another stack's state, so only its own folders are believed.
-        if let Some(path) = BackendRecord::read(working).map(|record| record.path())
-            && (path.starts_with(&dir) || path.starts_with(working))
-        {
+        let Some(record) = BackendRecord::of_folder(working) else {
+            continue;
+        };
+        let path = record.path(working);
+        let is_variants = record.has_overrides
+            && *working == dir
+            && (files.is_some()
+                || !repo
+                    .ledger
+                    .at(&Address::encrypted(&repo.checkout.root, &path))?
+                    .is_empty());
+        if !is_variants && (path.starts_with(&dir) || path.starts_with(working)) {
             layouts.push(Files::beside(path));
         }
     }
@@ -80,7 +93,7 @@ pub fn addresses(repo: &Repo, target: &Target) -> Result<Vec<Address>> {
         Some(entry) => {
             stored.extend(entry.addresses().cloned());
             for former in entry.formerly {
-                if !repo.checkout.path(&former.stack).exists() {
+                if !repo.checkout.path(split_variant(&former.stack).0).exists() {
                     layouts.push(repo.usual_files(&former.stack));
                 }
             }

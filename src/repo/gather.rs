@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use super::former::{self, Reach};
 use super::{Reader, Repo, ancestry, orphans, recorded};
+use crate::checkout::short_hash;
 use crate::error::{Problem, Result, error};
-use crate::model::{Address, Facts, Found, Purpose, Role, blocks, first_blocking, health};
+use crate::model::{Address, Facts, Found, Purpose, Role, StateId, blocks, first_blocking, health};
 use crate::records::ledger;
 use crate::stack::Target;
 use crate::state::{Verdict, judge};
@@ -36,7 +37,7 @@ pub fn gather(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
     if facts.state().is_none() && facts.is_readable() {
         add_traces(repo, target, &mut facts)?;
     }
-    if blocks(Problem::Shared, purpose) {
+    if blocks(Problem::Shared, purpose) && !stands_alone(repo, target)? {
         facts.other_owner = repo.owners()?.sharing(repo, target);
     }
     let duplicate = entry.map_or(Problem::Copied, |_| Problem::Duplicate);
@@ -46,6 +47,33 @@ pub fn gather(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
         facts.duplicate = repo.duplicate_of(target, state);
     }
     Ok(facts)
+}
+
+/// For one call of an engine: whether the ledger gives the state its address and its lock, and gives them to no other.
+/// A stack that has come to share them has no such entry, so its own calls look at all stacks and are refused.
+fn stands_alone(repo: &Repo, target: &Target) -> Result<bool> {
+    if !repo.is_focused || repo.ledger.at(&target.address)? != [target.id.clone()] {
+        return Ok(false);
+    }
+    let Some(pattern) = repo
+        .config
+        .vault
+        .lock
+        .as_ref()
+        .filter(|pattern| !pattern.is_unique())
+    else {
+        return Ok(true);
+    };
+    let (stack, namesakes) = (
+        &target.id.stack,
+        repo.ledger.about(fs::name(target.id.folder().as_ref()))?,
+    );
+    let mut files = namesakes
+        .iter()
+        .filter(|(_, entry)| !entry.address.is_remote());
+    let has_same_lock =
+        |id: &StateId| id.stack != *stack && pattern.fill(&id.stack) == pattern.fill(stack);
+    Ok(target.address.is_remote() || !files.any(|(id, _)| has_same_lock(id)))
 }
 
 fn add_copies(reader: &mut Reader<'_>, facts: &mut Facts) -> Result<()> {
@@ -96,7 +124,11 @@ fn add_local(repo: &Repo, target: &Target, purpose: Purpose, facts: &mut Facts) 
         facts.plaintext_tracked = repo.checkout.is_tracked(&target.plaintext)?;
     }
     if purpose != Purpose::Backup {
-        match check_lock_paths(repo).and_then(|()| repo.journal.read(&target.id.stack)) {
+        let mut own_lock = Ok(());
+        if !stands_alone(repo, target)? {
+            own_lock = check_lock_paths(repo);
+        }
+        match own_lock.and_then(|()| repo.journal.read(&target.id.stack)) {
             Ok(Some(mut lock)) => facts.latest = lock.latest.remove(&target.id.workspace),
             read => facts.journal_failure = read.err(),
         }
@@ -162,24 +194,50 @@ fn engine_backup(repo: &Repo, plaintexts: &[PathBuf]) -> Result<Option<String>> 
     Ok(latest.map(|(_, file)| fs::relative(&repo.checkout.cwd, &file)))
 }
 
-/// The errored states that are this workspace's: by lineage, else by the workspace selected beside them.
+/// Where the gate puts an errored state that the engine has left in a folder which may not be seen again.
+pub fn rescued_file(repo: &Repo, id: &StateId) -> PathBuf {
+    let name = short_hash(
+        &format!(
+            "{}\0{}",
+            repo.checkout.clone_wide(&repo.checkout.path(&id.stack)),
+            id.workspace
+        ),
+        12,
+    );
+    repo.checkout
+        .private_dir()
+        .join("errored")
+        .join(name)
+        .join(engine::ERRORED)
+}
+
+/// The errored states that are this one's: by lineage, else by the workspace selected beside them.
 pub fn errored(repo: &Repo, target: &Target) -> Result<Vec<Address>> {
     let Some(stack) = &target.stack else {
         return Ok(Vec::new());
     };
-    let (ledger, mut addresses) = (repo.ledger.saved()?, Vec::new());
+    let mut files =
+        Vec::from_iter(Some(rescued_file(repo, &target.id)).filter(|file| fs::present(file)));
     for file in engine::errored_files(stack)? {
+        let ledger = repo.ledger.about(stack.folder())?;
         let lineage = repo.encryption.open_file(&file).map(|it| it.state.lineage);
-        let mut entries = ledger::of_stack(&ledger, &stack.path);
-        let workspace = match entries.find(|(_, entry)| Ok(&entry.lineage) == lineage.as_ref()) {
-            Some((id, _)) => id.workspace.clone(),
-            None => engine::selected_workspace(fs::parent(&file)),
+        let mut entries = ledger::of_folder(&ledger, stack.folder());
+        let is_own = match entries.find(|(_, entry)| Ok(&entry.lineage) == lineage.as_ref()) {
+            Some((id, _)) => {
+                id.workspace == target.id.workspace
+                    && recorded::paths(repo, target)?.contains(&id.stack)
+            }
+            None => {
+                engine::selected_workspace(&fs::parent(&file).join(".terraform"))
+                    == target.id.workspace
+            }
         };
-        if workspace == target.id.workspace {
-            addresses.extend(Address::encrypted(&repo.checkout.root, &file).plaintext());
+        if is_own {
+            files.push(file);
         }
     }
-    Ok(addresses)
+    let address = |file: &PathBuf| Address::encrypted(&repo.checkout.root, file).plaintext();
+    Ok(files.iter().filter_map(address).collect())
 }
 
 /// Fails unless git would take the target's encrypted file, and the ledger.

@@ -9,6 +9,7 @@ mod engine_run;
 pub mod former;
 mod gather;
 mod history;
+mod loan;
 mod name;
 pub mod orphans;
 mod owners;
@@ -18,6 +19,7 @@ mod report;
 mod run_locks;
 mod selection;
 mod source;
+pub mod stacks;
 mod transaction;
 pub mod working_copy;
 
@@ -28,9 +30,10 @@ use std::time::Duration;
 pub use ancestry::{HISTORY_DEPTH, Strictness, add_origin, contains, judge, trace};
 pub use archive::Archive;
 pub use commit::{UPDATE, commit};
-pub use engine_run::EngineRun;
-pub use gather::{check, errored, gather};
+pub use engine_run::{Access, EngineRun};
+pub use gather::{check, errored, gather, rescued_file};
 pub use history::history;
+pub use loan::Loan;
 pub use name::{StateName, other_server};
 pub use owners::Claim;
 use owners::Owners;
@@ -44,8 +47,9 @@ pub use transaction::{LedgerUpdate, Removal, Transaction, WriteOptions, WriteRes
 use crate::backend::{self, Backend, Databases, Stores};
 use crate::checkout::Checkout;
 use crate::config::{self, Config};
+use crate::env;
 use crate::error::{Context, Result};
-use crate::fs::Links;
+use crate::fs::{self, Links};
 use crate::git::Git;
 use crate::hcl::Loader;
 use crate::model::{Address, ServerId, StateId, Version};
@@ -62,6 +66,8 @@ pub struct Options {
     pub lock_timeout: Duration,
     /// Vault is being rebuilt, so its denials count as its absence.
     pub without_vault: bool,
+    /// For one call of an engine, its repository. The time then taken does not grow with the stacks that it leaves alone.
+    pub focus: Option<PathBuf>,
 }
 
 pub struct Repo {
@@ -75,6 +81,7 @@ pub struct Repo {
     pub ledger: Ledger,
     pub journal: Journal,
     last_writes: LastWrites,
+    is_focused: bool,
     known: Known,
 }
 
@@ -95,9 +102,17 @@ struct Known {
 impl Repo {
     /// Opens the repository that holds the working directory.
     pub fn open(options: Options) -> Result<Self> {
-        let cwd = Path::new(".").canonicalize().context("cannot enter .")?;
-        let git = Git::discover(&cwd)?;
-        let root = find_root(&cwd, git.as_ref()).to_owned();
+        let here = Path::new(".").canonicalize().context("cannot enter .")?;
+        let git = Git::discover(options.focus.as_ref().unwrap_or(&here))?;
+        let is_focused = options.focus.is_some();
+        let (root, cwd) = match options.focus {
+            // Hints are for where the user stands, which is not where Terragrunt runs an engine.
+            Some(root) => (
+                root,
+                env::var("PWD").map_or(here, |dir| fs::resolve(dir.as_ref())),
+            ),
+            None => (find_root(&here, git.as_ref()).to_owned(), here),
+        };
         let config = Arc::new(Config::load(&root)?);
         let loader = Loader::new(&root, git.as_ref().map(|git| git.top.as_path()));
         let checkout = Arc::new(Checkout::new(root.clone(), cwd, git, options.lock_timeout));
@@ -111,8 +126,9 @@ impl Repo {
         Ok(Self {
             finder: Finder::new(&root, loader, &config.exclude, checkout.ignore.clone())?,
             encryption: Encryption::new(checkout.clone(), config.clone(), vault.clone(), offline),
-            journal: Journal::new(vault.clone(), lock_pattern),
-            ledger: Ledger::new(&root),
+            journal: Journal::new(checkout.clone(), vault.clone(), lock_pattern),
+            ledger: Ledger::new(&root, is_focused),
+            is_focused,
             last_writes: LastWrites::new(&checkout),
             databases: Databases::new(root, config.clone(), vault.clone()),
             dry_run: options.dry_run,
@@ -214,7 +230,16 @@ impl Repo {
     }
 }
 
-/// The nearest folder with tgstate's files, else the top of the work tree, else of the Terragrunt tree.
+/// The nearest folder that has tgstate's settings or ledger, within the work tree.
+pub fn marked_root(dir: &Path) -> Option<&Path> {
+    let has = |dir: &Path, name| dir.join(name).exists();
+    let is_root = |dir: &&Path| has(dir, config::FILE) || has(dir, ledger::FILE);
+    dir.ancestors()
+        .find(|dir| is_root(dir) || has(dir, ".git"))
+        .filter(is_root)
+}
+
+/// That folder, else the top of the work tree, else of the Terragrunt tree.
 fn find_root<'a>(cwd: &'a Path, git: Option<&'a Git>) -> &'a Path {
     let top = git.map(|git| git.top.as_path());
     let is_inside = move |dir: &&Path| top.is_none_or(|top| dir.starts_with(top));
@@ -222,8 +247,7 @@ fn find_root<'a>(cwd: &'a Path, git: Option<&'a Git>) -> &'a Path {
         let inside = cwd.ancestors().take_while(is_inside);
         inside.filter(move |dir| names.iter().any(|name| dir.join(name).exists()))
     };
-    with(&[config::FILE, ledger::FILE])
-        .next()
+    marked_root(cwd)
         .or(top)
         .or_else(|| with(&["root.hcl", "terragrunt.hcl"]).last())
         .or_else(|| with(&[RULES_FILE]).next())

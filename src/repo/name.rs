@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use super::{Listing, Repo, former, orphans, selection};
 use crate::error::Result;
 use crate::fs;
-use crate::model::{Address, DEFAULT_WORKSPACE, Row, ServerId, StateId};
+use crate::model::{Address, DEFAULT_WORKSPACE, Row, ServerId, StateId, split_variant};
 use crate::pg::Table;
 use crate::stack::Target;
 
@@ -29,7 +29,8 @@ impl StateName {
         }
         let (root, cwd) = (&repo.checkout.root, &repo.checkout.cwd);
         let paths = [root, cwd].map(|base| fs::resolve(&base.join(text)));
-        let is_state = text.trim_end_matches(".enc").ends_with(".tfstate");
+        let is_state =
+            text.trim_end_matches(".enc").ends_with(".tfstate") && split_variant(text).1.is_none();
         let existing = paths.iter().find(|path| path.is_file());
         if let Some(file) = existing.or(is_state.then_some(&paths[0])) {
             let name = fs::name(file).trim_end_matches(".enc");

@@ -9,7 +9,9 @@ use super::report::{Orphan, OrphanKind};
 use super::{Reader, Repo, StateName, history};
 use crate::error::Result;
 use crate::fs;
-use crate::model::{Address, DEFAULT_WORKSPACE, Found, ServerId, StateId, Stranded, Version};
+use crate::model::{
+    Address, DEFAULT_WORKSPACE, Found, ServerId, StateId, Stranded, Version, split_variant,
+};
 use crate::pg::schema;
 use crate::records::{Manifest, ledger};
 use crate::stack::{Stack, Target};
@@ -53,7 +55,10 @@ pub(super) fn last_version(repo: &Repo, target: &Target) -> Option<Version> {
 /// A stack with no state, beside a state with no stack, may be a rename.
 pub fn stranded_beside(repo: &Repo, stack: &str) -> Result<Option<Stranded>> {
     let (paths, unrecorded) = (stranded(repo)?, &repo.owners()?.unrecorded);
-    if paths.is_empty() || unrecorded.binary_search(&stack.into()).is_err() {
+    // A variant may be known only to the call that selects it.
+    let is_new =
+        split_variant(stack).1.is_some() || unrecorded.binary_search(&stack.into()).is_ok();
+    if paths.is_empty() || !is_new {
         return Ok(None);
     }
     let likely = former_path(stack, &paths, unrecorded).cloned();

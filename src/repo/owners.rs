@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Repo;
+use super::{Repo, stacks};
 use crate::error::Result;
 use crate::fs;
-use crate::model::{Address, DEFAULT_WORKSPACE, StateCopy, StateId};
+use crate::model::{Address, DEFAULT_WORKSPACE, StateCopy, StateId, split_variant};
 use crate::pg::Table;
 use crate::records::ledger;
-use crate::stack::{BackendConfig, Stack, Target, cache_name, select};
+use crate::stack::{BackendConfig, Stack, Target, cache_name};
 
 /// How firmly an address is a stack's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +50,7 @@ pub struct Owners {
 impl Owners {
     pub(super) fn find(repo: &Repo) -> Result<Self> {
         let (mut owners, ledger) = (Self::default(), repo.ledger.saved()?);
-        for stack in select::below(&repo.finder, &repo.checkout.root, false)? {
+        for stack in stacks::all(repo, false)? {
             owners.add_stack(repo, &stack);
             if stack.tier().is_some() && ledger::of_stack(&ledger, &stack.path).next().is_none() {
                 owners.unrecorded.push(stack.path.clone());
@@ -74,7 +74,7 @@ impl Owners {
 
     fn add_stack(&mut self, repo: &Repo, stack: &Arc<Stack>) {
         let unit = cache_name(&stack.dir);
-        self.units.insert(unit, stack.path.clone());
+        self.units.insert(unit, stack.folder().into());
         // Any other name stands for all the named workspaces.
         for workspace in [DEFAULT_WORKSPACE, "other"] {
             let target = repo.target(stack, workspace);
@@ -105,9 +105,13 @@ impl Owners {
         let folder = at.path().and_then(|path| path.ancestors().nth(depth));
         let home = folder.and_then(|folder| self.stacks.get(folder.to_str()?));
         let units = units.chain(home.map(|stack| &stack.path));
+        let units = units.filter(|folder| *folder != target.id.folder());
         let all = claims.map(|(claim, stack)| (*claim, stack.as_str()));
         let all = all.chain(units.map(|stack| (Claim::Recorded, stack.as_str())));
-        all.filter(|(_, stack)| *stack != target.id.stack)
+        let is_own = |stack: &str| {
+            stack == target.id.stack || target.replaces().is_some_and(|old| old == stack)
+        };
+        all.filter(|(_, stack)| !is_own(stack))
             .max_by_key(|(claim, _)| *claim)
     }
 
@@ -163,8 +167,8 @@ fn key(repo: &Repo, id: &StateId, address: &Address) -> Key {
 
 /// A stack that is excluded, hidden or not checked out is still there.
 fn is_gone(repo: &Repo, stack: &str) -> Result<bool> {
-    let dir = repo.checkout.path(stack);
+    let dir = repo.checkout.path(split_variant(stack).0);
     Ok(!repo.finder.is_excluded(&dir)
         && !repo.checkout.leaves_out(&dir)?
-        && select::at(&repo.finder, &dir)?.is_none())
+        && stacks::at_path(repo, stack, false)?.is_none())
 }

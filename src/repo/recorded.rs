@@ -19,8 +19,11 @@ pub enum LedgerChange {
 
 /// The paths that the stack's states may be recorded under: its own, and those of a rename that is not finished.
 pub fn paths(repo: &Repo, target: &Target) -> Result<Vec<String>> {
-    let (ledger, mut paths) = (repo.ledger.saved()?, vec![target.id.stack.clone()]);
-    paths.extend(target.renamed_from.clone());
+    let (ledger, mut paths) = (
+        repo.ledger.about(target.id.folder())?,
+        vec![target.id.stack.clone()],
+    );
+    paths.extend(target.renamed_from.as_ref().or(target.replaces()).cloned());
     for former in ledger::formerly(&ledger, &target.id.stack) {
         let path = &former.stack;
         if !former.retired && !paths.contains(path) && repo.owners()?.gone.contains(path) {
@@ -33,6 +36,11 @@ pub fn paths(repo: &Repo, target: &Target) -> Result<Vec<String>> {
 /// The state's entry, under any of those paths. Where it names another server than the HCL does, both are asked.
 pub fn entry(repo: &Repo, target: &Target) -> Result<Option<Entry>> {
     Ok(entry_with_id(repo, target)?.map(|(_, entry)| entry))
+}
+
+/// Whether the ledger has the state, and for a variant under its own name.
+pub fn is_entered(repo: &Repo, target: &Target) -> Result<bool> {
+    Ok(entry_with_id(repo, target)?.is_some_and(|(id, _)| Some(&id.stack) != target.replaces()))
 }
 
 fn entry_with_id(repo: &Repo, target: &Target) -> Result<Option<(StateId, Entry)>> {
@@ -103,7 +111,8 @@ pub(super) fn apply(
 ) -> Result<()> {
     use LedgerChange::*;
     match (change, entry_with_id(repo, target)?) {
-        (Enter(_), Some(_)) | (CloseFormer, None) => Ok(()),
+        (Enter(_), Some(_)) if is_entered(repo, target)? => Ok(()),
+        (CloseFormer, None) => Ok(()),
         (Enter(state) | Set(state), None) if state.is_placeholder() => Ok(()),
         (Enter(state) | Set(state), old) => set(repo, target, &state, old, removed),
         (Forget(state), _) => forget(repo, target, state.as_ref()),

@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 use super::{Repo, WriteResult};
 use crate::backend::HistorySource;
 use crate::error::{Error, Kind, Problem, Result};
-use crate::model::{Address, Facts, Found, Role, StateId};
+use crate::model::{Address, Facts, Found, Role, StateId, split_variant};
 use crate::stack::{BackendConfig, Stack, Target};
 use crate::state::diff::Change;
 use crate::state::{State, Verdict, judge};
@@ -48,6 +48,11 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// Whether an engine's result was encrypted, or entered in the ledger.
+    pub fn is_stored(self) -> bool {
+        matches!(self, Self::Encrypted | Self::Recorded)
+    }
+
     pub fn word(self) -> &'static str {
         match self {
             Self::Problem(problem) => problem.into(),
@@ -102,6 +107,27 @@ impl Report {
         report
     }
 
+    pub fn failure(error: Error) -> Self {
+        Self {
+            errors: vec![error],
+            ..Self::default()
+        }
+    }
+
+    /// Of several failures an error counts first, then a refusal, then a lock.
+    pub fn exit_code(&self) -> u8 {
+        let codes = self.failures().map(|error| match error.kind {
+            Kind::Failed | Kind::Corrupt | Kind::Unavailable | Kind::Changed => 1,
+            Kind::Refused(_) => 3,
+            Kind::Locked => 4,
+        });
+        match (self.command_code, codes.min()) {
+            // 2 reads as drift, which must not hide a state that is not stored.
+            (None | Some(0 | 2), Some(ours)) => ours,
+            (theirs, _) => theirs.unwrap_or(0),
+        }
+    }
+
     /// Adds the lines of work that belongs to no stack, or its failure.
     pub fn add(&mut self, entries: Result<Vec<Entry>>) {
         match entries {
@@ -151,6 +177,9 @@ pub struct Entry {
     #[serde(skip)]
     pub target: Option<Target>,
     pub path: String,
+    /// The settings that select one of a folder's several states.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant: Option<String>,
     pub name: String,
     pub tier: Option<u8>,
     pub backend: Option<String>,
@@ -190,7 +219,8 @@ impl Entry {
         let name = stack.map_or(crate::fs::name(id.stack.as_ref()), |stack| stack.name());
         Self {
             target: Some(target.clone()),
-            path: id.stack.clone(),
+            path: id.folder().into(),
+            variant: split_variant(&id.stack).1.map(String::from),
             name: name.into(),
             workspace: id.workspace.clone(),
             tier: Some(target.address.is_remote().into()),
@@ -219,7 +249,11 @@ impl Entry {
     }
 
     pub fn id(&self) -> StateId {
-        StateId::new(&self.path, &self.workspace)
+        let variant = self.variant.as_ref().map(|name| format!("@{name}"));
+        StateId::new(
+            &(self.path.clone() + &variant.unwrap_or_default()),
+            &self.workspace,
+        )
     }
 
     pub fn with(self, outcome: Outcome) -> Self {

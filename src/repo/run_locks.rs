@@ -1,104 +1,136 @@
-//! What a run holds while its command works: the clone's locks, the journal's, and Vault's token and lease.
+//! What is held while a command works: the clone's locks, the journal's, and Vault's token and lease.
 
+use std::process::Command;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::{Repo, gather};
-use crate::engine::Scope;
+use super::{Access, Repo};
+use crate::engine::Signals;
+use crate::env;
 use crate::error::{Error, Kind, Result};
-use crate::fs::{LockFile, LockGuard};
+use crate::fs::LockGuard;
 use crate::model::{DEFAULT_WORKSPACE, StateId};
 use crate::notice::warning;
-use crate::stack::Stack;
+use crate::stack::Target;
 use crate::vault::{Lock, auth, credentials};
-
-/// Beside a stack's own lock, the one that tells other runs that its plaintext is being read.
-pub(super) const READING: &str = "\0read";
 
 pub struct RunLocks<'a> {
     repo: &'a Repo,
     held: Vec<LockGuard<'a>>,
-    /// A dependency is locked only until it is decrypted, and after that merely shared.
-    decrypting: Vec<LockGuard<'a>>,
-    /// The stacks whose locks in the journal were asked for.
-    journal: Vec<String>,
+    /// The stacks that are locked to be written.
+    written: Vec<String>,
 }
 
 impl<'a> RunLocks<'a> {
-    pub fn take(repo: &'a Repo, scope: &Scope) -> Result<Self> {
+    /// Takes the locks of the Tier 0 stacks, in one order for all.
+    pub fn take(repo: &'a Repo, mut wanted: Vec<(&Target, Access)>) -> Result<Self> {
+        let (held, written) = Default::default();
         let mut locks = Self {
             repo,
-            held: Vec::new(),
-            decrypting: Vec::new(),
-            journal: Vec::new(),
+            held,
+            written,
         };
-        for stack in scope.stacks.iter().filter(|stack| stack.files().is_some()) {
-            let taken = gather::check_lock_paths(repo)
-                .and_then(|()| locks.add(stack, scope.dependencies.contains(&stack.path)));
-            if let Err(error) = taken {
+        wanted.retain(|(target, _)| !target.address.is_remote());
+        wanted.sort_by_key(|(target, _)| &target.id);
+        for (target, access) in wanted {
+            let stack = &target.id.stack;
+            if let Err(error) = locks.add(stack, access) {
                 let _ = locks.release();
-                return Err(error.within(&stack.path));
+                return Err(error.within(stack));
             }
         }
         Ok(locks)
     }
 
-    fn add(&mut self, stack: &Stack, is_dependency: bool) -> Result<()> {
+    fn add(&mut self, stack: &str, access: Access) -> Result<()> {
         let (checkout, journal) = (&self.repo.checkout, &self.repo.journal);
-        // A run inside another run's command works under that one's locks.
-        let has_parent = crate::env::var(LockFile::PARENTS).is_some();
-        let is_nested = || has_parent && checkout.lock_holder(&stack.dir).is_some();
+        let (dir, timeout) = (checkout.path(stack), &checkout.lock_timeout);
         if self.repo.dry_run {
-            if is_nested() {
-                return Ok(());
-            }
-            let check = || self.check_free(stack, is_dependency);
-            return checkout.lock_timeout.wait(check);
+            return timeout.wait(|| self.check_free(stack, access));
         }
-        let guard = checkout.lock(&stack.dir)?;
-        if is_dependency {
-            self.decrypting.push(guard);
-            self.held
-                .push(checkout.lock_shared(&stack.dir.join(READING))?);
+        match access {
+            Access::Dependency => return Ok(()),
+            Access::Read => self.held.push(checkout.lock_shared(&dir)?),
+            Access::Write => self.held.push(checkout.lock(&dir)?),
+        }
+        timeout.wait(|| self.check_no_orphan(stack))?;
+        if access == Access::Read {
             return Ok(());
         }
-        self.held.push(guard);
-        if is_nested() {
-            return Ok(());
+        self.written.push(stack.into());
+        for name in self.own_names(stack) {
+            checkout.inherited_locks()?.hold(&name)?;
         }
-        self.journal.push(stack.path.clone());
-        let unlock = StateId::new(&stack.path, DEFAULT_WORKSPACE).command("unlock", "");
-        let locked = checkout.lock_timeout.wait(|| journal.try_lock(&stack.path));
+        let unlock = StateId::new(stack, DEFAULT_WORKSPACE).command("unlock", "");
+        let locked = timeout.wait(|| journal.try_lock(stack));
         locked.map_err(|error| error.or_hint(format!("if that run is dead, run {unlock}")))
     }
 
-    fn check_free(&self, stack: &Stack, is_dependency: bool) -> Result<()> {
-        if let Some(holder) = self.repo.checkout.lock_holder(&stack.dir) {
+    /// An inherited lock which says that a stack is being written, by anyone or under one process.
+    fn name(&self, stack: &str, pid: Option<i32>) -> String {
+        let checkout = &self.repo.checkout;
+        format!(
+            "write {} {}",
+            pid.unwrap_or(0),
+            checkout.clone_wide(&checkout.path(stack))
+        )
+    }
+
+    fn own_names(&self, stack: &str) -> [String; 2] {
+        [None, Some(std::process::id().cast_signed())].map(|pid| self.name(stack, pid))
+    }
+
+    /// A writer that was killed has lost the stack's lock, while its command may go on.
+    fn check_no_orphan(&self, stack: &str) -> Result<()> {
+        let locks = self.repo.checkout.inherited_locks()?;
+        let is_held = |pid| locks.is_held_by_others(&self.name(stack, pid));
+        if !is_held(None) || env::parents().map(Some).any(is_held) {
+            return Ok(());
+        }
+        let file = shell_words::quote(&locks.path.to_string_lossy()).into_owned();
+        let error = Error::locked("the stack", "a command that has outlived its tgstate");
+        Err(error.hint(format!("let it end; `lsof {file}` finds it")))
+    }
+
+    fn check_free(&self, stack: &str, access: Access) -> Result<()> {
+        let (checkout, dir) = (&self.repo.checkout, self.repo.checkout.path(stack));
+        if let Some(holder) = checkout.lock_holder(&dir)
+            && !checkout.is_locked_above(&dir)
+        {
             return Err(Error::locked("the stack", holder));
         }
-        match self.repo.journal.fetch(&stack.path) {
-            Ok(Some(lock)) if !is_dependency => lock.check_free(),
+        match self.repo.journal.fetch(stack) {
+            Ok(Some(lock)) if access == Access::Write => lock.check_free(),
             _ => Ok(()),
         }
     }
 
-    pub fn release_dependencies(&mut self) {
-        self.decrypting.clear();
+    /// Frees the journal's locks, and leaves in them what was published. A call that has outlived the command which
+    /// started it frees its stack's lock itself.
+    pub fn release(self) -> Result<()> {
+        let checkout = &self.repo.checkout;
+        for stack in &self.written {
+            for name in self.own_names(stack) {
+                checkout.inherited_locks()?.release(&name);
+            }
+        }
+        let mut stacks = self.repo.journal.held();
+        stacks.retain(|stack| !checkout.is_locked_below(&checkout.path(stack)));
+        let released = stacks.iter().map(|stack| self.repo.journal.release(stack));
+        released.fold(Ok(()), Result::and)
     }
 
-    /// Frees the journal's locks, and leaves in them what was published.
-    pub fn release(&self) -> Result<()> {
-        let release = |stack: &String| self.repo.journal.release(stack);
-        self.journal.iter().map(release).fold(Ok(()), Result::and)
-    }
-
-    /// Runs `work`, and meanwhile renews the token, the lease and the locks, each well before it lapses.
-    pub fn renewing<T>(&self, work: impl FnOnce() -> T) -> T {
+    /// Runs a command under these locks, and meanwhile renews the token, the lease and the locks, each well before it lapses.
+    pub fn supervise(&self, signals: &mut Signals, mut command: Command) -> Result<u8> {
         let (repo, (working, done)) = (self.repo, mpsc::channel());
+        let parents = env::var(env::PARENTS).unwrap_or_default();
+        command.env(env::PARENTS, format!("{} {parents}", std::process::id()));
+        repo.checkout.inherited_locks()?.pass_on()?;
+        repo.databases.disconnect();
         std::thread::scope(|scope| {
             scope.spawn(move || renew_until(repo, &done));
             let _working = working;
-            work()
+            signals.supervise(command)
         })
     }
 }

@@ -371,6 +371,24 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
+    /// The same for the empty file that an engine leaves where it had no state to write.
+    pub fn remove_empty_plaintext(&mut self, spared: &[PathBuf]) -> Result<()> {
+        if let (Some(address), Found::Empty(_)) =
+            (self.target.address.plaintext(), self.reader.plaintext()?)
+        {
+            self.remove(&address, Removal::NamedByUser)?;
+        }
+        self.plan
+            .engine_backups
+            .retain(|file| !spared.contains(file));
+        Ok(())
+    }
+
+    /// Plans to keep backups that an engine has made, and to remove them.
+    pub fn remove_backups(&mut self, files: Vec<PathBuf>) {
+        self.plan.engine_backups.extend(files);
+    }
+
     /// Plans to keep versions that no write or removal would, such as the sides of a git conflict.
     pub fn keep<'v>(&mut self, versions: impl Iterator<Item = &'v Version>) {
         self.plan.kept.extend(versions.cloned());

@@ -10,6 +10,8 @@ use crate::error::Result;
 use crate::fs;
 
 pub const CACHE: &str = ".terragrunt-cache";
+/// Terragrunt leaves this in each folder that it has copied a unit to.
+pub const MANIFEST: &str = ".terragrunt-module-manifest";
 
 /// The name that Terragrunt gives a unit's folder in a cache.
 pub fn cache_name(unit: &Path) -> String {
@@ -42,10 +44,5 @@ pub fn cache_dirs(cache: &Path, unit: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn shows_a_run(entry: &Path) -> bool {
-    [
-        ".terraform",
-        ".terragrunt-module-manifest",
-        "errored.tfstate",
-    ]
-    .contains(&fs::name(entry))
+    [".terraform", MANIFEST, "errored.tfstate"].contains(&fs::name(entry))
 }

@@ -3,13 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::find::{Folder, globs};
+use super::find::{Folder, globs, is_tools};
 use super::{Finder, Stack, locate};
 use crate::error::{Error, Result, error, some_of};
 use crate::{fs, threads};
 
 /// The stacks that `patterns` name. With none: the stack that holds `cwd`, else every stack below it.
-pub fn select(finder: &Finder, cwd: &Path, patterns: &[String]) -> Result<Vec<Arc<Stack>>> {
+pub fn select(
+    finder: &Finder,
+    cwd: &Path,
+    patterns: &[String],
+    ask_terragrunt: bool,
+) -> Result<Vec<Arc<Stack>>> {
     let mut folders = Vec::new();
     if patterns.is_empty() {
         folders = around(finder, cwd)?;
@@ -24,7 +29,7 @@ pub fn select(finder: &Finder, cwd: &Path, patterns: &[String]) -> Result<Vec<Ar
     }
     folders.sort_by(|a, b| a.dir.as_os_str().cmp(b.dir.as_os_str()));
     folders.dedup_by(|a, b| a.dir == b.dir);
-    Ok(locate_all(finder, &folders, true))
+    Ok(locate_all(finder, &folders, ask_terragrunt))
 }
 
 /// Every stack in or below a folder. Without `ask_terragrunt`, one that needs it has an unknown backend.
@@ -35,14 +40,10 @@ pub fn below(finder: &Finder, dir: &Path, ask_terragrunt: bool) -> Result<Vec<Ar
 
 /// The stack in exactly this folder, if it is one.
 pub fn at(finder: &Finder, dir: &Path) -> Result<Option<Arc<Stack>>> {
-    let folder = Folder::read(dir)?;
+    let folder = finder.folder(dir)?;
     Ok(finder
         .is_stack(&folder)
         .then(|| locate::locate(finder, &folder, true)))
-}
-
-pub fn holding(finder: &Finder, dir: &Path) -> Result<Option<Arc<Stack>>> {
-    Ok(folder_holding(finder, dir)?.map(|folder| locate::locate(finder, &folder, true)))
 }
 
 /// The paths of all stacks, which takes no evaluation of their backends.
@@ -72,16 +73,12 @@ fn stacks_where(finder: &Finder, wanted: impl Fn(&Folder) -> bool) -> Result<Vec
 
 fn folder_holding(finder: &Finder, dir: &Path) -> Result<Option<Folder>> {
     // Terragrunt's cache holds copies of the stack's own files.
-    let hidden = |dir: &Path| {
-        fs::relative(&finder.root, dir)
-            .split('/')
-            .any(|name| name.len() > 1 && name.starts_with('.'))
-    };
+    let hidden = |dir: &Path| fs::relative(&finder.root, dir).split('/').any(is_tools);
     let inside = dir
         .ancestors()
         .take_while(|dir| dir.starts_with(&finder.root));
     for dir in inside.filter(|dir| !hidden(dir)) {
-        let folder = Folder::read(dir)?;
+        let folder = finder.folder(dir)?;
         if finder.is_stack(&folder) {
             return Ok(Some(folder));
         }
@@ -89,9 +86,18 @@ fn folder_holding(finder: &Finder, dir: &Path) -> Result<Option<Folder>> {
     Ok(None)
 }
 
+/// A stack at the root holds every folder, so it stands for none that has stacks of its own.
 fn around(finder: &Finder, dir: &Path) -> Result<Vec<Folder>> {
-    folder_holding(finder, dir)?
-        .map_or_else(|| folders_below(finder, dir), |folder| Ok(vec![folder]))
+    let holder = folder_holding(finder, dir)?;
+    if let Some(folder) = holder.clone().filter(|folder| folder.dir != finder.root) {
+        return Ok(vec![folder]);
+    }
+    let below = folders_below(finder, dir)?;
+    Ok(if below.is_empty() {
+        Vec::from_iter(holder)
+    } else {
+        below
+    })
 }
 
 fn matching(finder: &Finder, cwd: &Path, pattern: &str) -> Result<Vec<Folder>> {
@@ -99,14 +105,15 @@ fn matching(finder: &Finder, cwd: &Path, pattern: &str) -> Result<Vec<Folder>> {
         return Err(no_match(finder, pattern, &[])?);
     }
     let paths = [cwd, &finder.root].map(|base| fs::resolve(&base.join(pattern)));
-    let is_inside = |dir: &&PathBuf| dir.starts_with(&finder.root) && dir.is_dir();
-    let dirs: Vec<_> = paths.iter().filter(is_inside).collect();
+    let is_inside = |dir: &&PathBuf| dir.starts_with(&finder.root);
+    let mut dirs: Vec<_> = paths.iter().filter(is_inside).collect();
     for dir in &dirs {
-        let folder = Folder::read(dir)?;
+        let folder = finder.folder(dir)?;
         if finder.is_stack(&folder) {
             return Ok(vec![folder]);
         }
     }
+    dirs.retain(|dir| dir.is_dir());
     let name = pattern.trim_end_matches('/');
     let mut found = match name {
         "" => Vec::new(),

@@ -29,6 +29,11 @@ impl Target {
         self.address.plaintext().as_ref() == Some(address)
     }
 
+    /// The path of the state that a new variant takes over.
+    pub fn replaces(&self) -> Option<&String> {
+        self.stack.as_ref()?.replaces.as_ref()
+    }
+
     pub fn encrypted_file(&self) -> PathBuf {
         crate::fs::with_suffix(&self.plaintext, ".enc")
     }

@@ -60,7 +60,7 @@ pub(super) struct Token {
     from_login: bool,
 }
 
-pub(super) fn token(vault: &Vault) -> Result<Option<Secret>> {
+pub fn token(vault: &Vault) -> Result<Option<Secret>> {
     let mut token = lock(&vault.token);
     if token.is_none() {
         *token = Some(match (stored_token()?, &vault.login) {

@@ -31,6 +31,16 @@ pub fn get(vault: &Vault, path: &str, rejected: Option<&Secret>) -> Result<Crede
     fetched.map_err(|error| error.within("cannot get the database credentials"))
 }
 
+/// Starts with a login that a process above has fetched, and renews.
+pub fn assume(vault: &Vault, username: &str, password: Secret) {
+    lock(&vault.credentials).get_or_insert(Ok(Credentials {
+        username: username.into(),
+        password,
+        lease: None,
+        fetched_again: false,
+    }));
+}
+
 fn api_path(vault: &Vault, path: &str) -> Result<(String, bool)> {
     let is_login = matches!(path.rsplit('/').nth(1), Some("creds" | "static-creds"));
     if is_login && path.starts_with("database/") {

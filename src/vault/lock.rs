@@ -4,6 +4,7 @@
 //! keeps the lineage and serial that its last holder left, so that a clone which has not pulled can tell.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 use super::{Failure, Vault};
 use crate::env;
 use crate::error::{Error, Result, error};
+use crate::fs::InheritedLocks;
 use crate::notice::warning;
 use crate::state::LineageSerial;
 
@@ -45,6 +47,8 @@ pub struct Holder {
     acquired: i64,
     /// Tells containers with one host name apart.
     namespace: Option<String>,
+    /// The holder's [`InheritedLocks`], which tell whether its command outlives it.
+    in_use: Option<PathBuf>,
 }
 
 /// The secret as last seen.
@@ -69,20 +73,39 @@ impl Holder {
             name: format!("{}-{}", env::hostname(), std::process::id()),
             acquired: Timestamp::now().as_second(),
             namespace,
+            in_use: None,
         }
     }
 
+    /// Its process, if that ran where this one does.
+    fn pid(&self) -> Option<i32> {
+        if self.namespace.is_some() && self.namespace != Self::this_process().namespace {
+            return None;
+        }
+        let rest = self.name.strip_prefix(&env::hostname())?;
+        rest.strip_prefix(['-', ':'])?
+            .parse()
+            .ok()
+            .filter(|pid| *pid > 0)
+    }
+
+    fn is_dead(&self) -> bool {
+        let probe = |pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None);
+        self.pid().map(probe) == Some(Err(nix::errno::Errno::ESRCH))
+    }
+
+    /// Whether this process is one of those that its command has started.
+    fn is_above(&self) -> bool {
+        self.pid()
+            .is_some_and(|pid| env::parents().any(|parent| parent == pid))
+    }
+
     fn is_gone(&self) -> bool {
-        let here = Self::this_process();
-        let rest = self.name.strip_prefix(&env::hostname());
-        let pid = rest.and_then(|rest| rest.strip_prefix(['-', ':'])?.parse().ok());
-        let dead = |pid| {
-            nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None)
-                == Err(nix::errno::Errno::ESRCH)
-        };
-        here.acquired.saturating_sub(self.acquired) > STALE_SECONDS
-            || (self.namespace.is_none() || self.namespace == here.namespace)
-                && pid.is_some_and(|pid| pid > 0 && dead(pid))
+        if self.is_dead() && !self.is_above() {
+            let locks = self.in_use.as_deref().and_then(InheritedLocks::of_other);
+            return !locks.is_some_and(|locks| locks.is_held_by_others(&self.name));
+        }
+        self.is_dead() || Timestamp::now().as_second().saturating_sub(self.acquired) > STALE_SECONDS
     }
 }
 
@@ -144,6 +167,7 @@ impl Lock {
             name: text("holder").unwrap_or_else(|| "an unknown holder".into()),
             acquired: seconds.unwrap_or_default(),
             namespace: text("pid_namespace"),
+            in_use: text("in_use").map(PathBuf::from),
         });
         let latest = |key: &String| {
             let (suffix, lineage) = (key.strip_prefix("lineage")?, text(key)?);
@@ -168,6 +192,7 @@ impl Lock {
                 (json!(holder.name), json!(holder.acquired.to_string()));
             (data["user"], data["pid_namespace"]) =
                 (json!(env::username()), json!(holder.namespace));
+            data["in_use"] = json!(holder.in_use.as_ref().map(|path| path.to_string_lossy()));
         }
         for (workspace, latest) in &self.latest {
             let (lineage, serial) = match latest {
@@ -201,30 +226,45 @@ impl Lock {
         self.version == 0
     }
 
+    /// Whether a process above this one has it, and will publish what this one writes.
+    pub fn is_held_above(&self) -> bool {
+        self.holder
+            .as_ref()
+            .is_some_and(|holder| holder.is_above() && !holder.is_gone())
+    }
+
     /// Fails if a run that may still be alive holds the lock.
     pub fn check_free(&self) -> Result<()> {
         match &self.holder {
-            Some(holder) if !holder.is_gone() => {
+            Some(holder) if !holder.is_gone() && !holder.is_above() => {
                 Err(Error::locked(format!("{} in Vault", self.path), holder))
             }
             _ => Ok(()),
         }
     }
 
-    pub fn acquire(&mut self) -> Result<()> {
+    pub fn acquire(&mut self, in_use: &InheritedLocks) -> Result<()> {
+        let mut own = Holder::this_process();
+        in_use.hold(&own.name)?;
+        own.in_use = Some(in_use.path.clone());
         loop {
             self.check_free()?;
-            if let Some(holder) = &self.holder {
+            if let Some(holder) = self.holder.as_ref().filter(|holder| !holder.is_above()) {
                 warning!("taking over {}, abandoned by {holder}", self.path);
             }
-            if self.write(Some(Holder::this_process()))? {
+            if self.write(Some(own.clone()))? {
                 return Ok(());
             }
         }
     }
 
     pub fn renew(&mut self) -> Result<()> {
-        self.hand_to(Some(Holder::this_process()))
+        let acquired = Timestamp::now().as_second();
+        self.hand_to(
+            self.holder
+                .clone()
+                .map(|holder| Holder { acquired, ..holder }),
+        )
     }
 
     pub fn release(&mut self) -> Result<()> {

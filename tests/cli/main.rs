@@ -18,10 +18,15 @@ mod encryption;
 mod faults;
 mod forks;
 mod formats;
+mod gate;
+mod gate_calls;
+mod gate_kills;
+mod guard;
 mod identity;
 mod input;
 mod keys;
 mod leftovers;
+mod listing;
 mod migration;
 mod properties;
 mod races;
@@ -32,6 +37,7 @@ mod running;
 mod secrets;
 mod setup;
 mod support;
+mod variants;
 
 #[test]
 fn every_test_file_is_a_module() {

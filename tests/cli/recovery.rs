@@ -178,7 +178,7 @@ fn l17_runbook_stuck_lock() {
             3
         );
         world.expect(
-            1,
+            if key == "id" { 4 } else { 1 },
             "tgstate run redis --lock-timeout 0 -- terragrunt plan",
             &[if key == "id" {
                 "is locked by pid"

@@ -2,13 +2,13 @@
 
 use crate::support::*;
 
-const APPLY: &str = "tgstate run a -- terragrunt apply -auto-approve";
+const RUN_APPLY: &str = "tgstate run a -- terragrunt apply -auto-approve";
 
 #[test]
 fn l1_state_is_encrypted_however_the_command_ends() {
     let world = World::new(&["a"], &[]);
     world.write("stacks/a/bad.tf", "resource \"terraform_data\" \"bad\" {\n  depends_on = [terraform_data.a]\n  provisioner \"local-exec\" {\n    command = \"false\"\n  }\n}\n");
-    world.expect(1, APPLY, &["encrypted serial"]);
+    world.expect(1, RUN_APPLY, &["encrypted serial"]);
     assert!(digest(&world.sops("a")).ends_with(":abad"));
     world.sh("rm stacks/a/bad.tf; tgstate run a -- terragrunt state rm terraform_data.bad; tgstate run a -- terragrunt run -- taint terraform_data.a");
     assert!(world.sops("a").contains("tainted"));
@@ -20,7 +20,7 @@ fn l1_state_is_encrypted_however_the_command_ends() {
     );
 
     world.slow_resource("a");
-    let run = world.spawn(&format!("exec {APPLY}"));
+    let run = world.spawn(&format!("exec {RUN_APPLY}"));
     world.wait_for("started");
     world.sh(&format!("kill -TERM {}", run.id()));
     assert_ne!(code(run), 0);
@@ -90,7 +90,7 @@ fn l1_prompts_and_ctrl_c_work_on_a_real_terminal() {
         0
     );
     world.slow_resource("a");
-    let (code, screen) = world.on_terminal(&format!("exec {APPLY}"), "Executing", "\u{3}");
+    let (code, screen) = world.on_terminal(&format!("exec {RUN_APPLY}"), "Executing", "\u{3}");
     assert!(code != 0 && !screen.contains("Two interrupts"), "{screen}");
     assert!(digest(&world.sops("a")).ends_with(":aslow") && !world.exists(&plain("a")));
 }
@@ -110,7 +110,7 @@ fn l12_every_way_to_name_a_stack_and_its_dependencies_are_decrypted() {
         "plain/main.tf",
         "terraform {\n  backend \"local\" {}\n}\nresource \"terraform_data\" \"p\" {}\n",
     );
-    world.sh(&format!("{APPLY}; tgstate run b -- terragrunt apply -auto-approve; tgstate run -- tofu -chdir=plain init; tgstate run -- tofu -chdir=plain apply -auto-approve"));
+    world.sh(&format!("{RUN_APPLY}; tgstate run b -- terragrunt apply -auto-approve; tgstate run -- tofu -chdir=plain init; tgstate run -- tofu -chdir=plain apply -auto-approve"));
     assert!(world.sops("b").contains("real"));
     world.sh(
         "tgstate run -- terragrunt run --all -- plan -detailed-exitcode
@@ -149,7 +149,7 @@ fn l14_l18_tier_1_gets_credentials_and_never_starts_on_a_lost_database() {
         format!("-lock-timeout=90s -no-color\n{}", world.name)
     );
     world.sql("DROP SCHEMA a CASCADE");
-    world.refuses(3, APPLY, &["missing", "tgstate restore"]);
+    world.refuses(3, RUN_APPLY, &["missing", "tgstate restore"]);
     world.refuses(3, "tgstate bootstrap", &["missing"]);
 }
 

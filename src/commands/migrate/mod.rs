@@ -7,7 +7,7 @@
 mod sources;
 
 use super::options::{Accept, Committing, Stacks};
-use crate::engine::BackendRecord;
+use crate::engine::{self, BackendRecord};
 use crate::error::{Against, Error, Problem, Result, error, some_of};
 use crate::model::{Purpose, StateCopy, Version, errored_refusal};
 use crate::notice::warning;
@@ -48,7 +48,8 @@ pub fn run(args: &Args) -> Result<Report> {
     if args.discard_source {
         args.stacks.require_named("--discard-source")?;
     }
-    let mut selection = args.stacks.select(repo)?;
+    // A state goes where the next `init` will look for it.
+    let mut selection = args.stacks.select_with(repo, engine::init_overrides())?;
     let mut from = None;
     if let Some(text) = &args.from {
         let name = sources::parse_from(&selection, text)?;

@@ -10,8 +10,8 @@ use crate::model::{Address, Role, StateCopy, StateId, Version, refusal};
 use crate::pg::schema;
 use crate::records::ledger;
 use crate::repo::former::{self, Reach};
-use crate::repo::{Claim, Reader, Repo, Selection, StateName, Strictness, judge, recorded};
-use crate::stack::{Files, Target, select};
+use crate::repo::{Claim, Reader, Repo, Selection, StateName, Strictness, judge, recorded, stacks};
+use crate::stack::{Files, Target};
 use crate::state::{Relation, Verdict};
 
 /// Reads `--from`, and fails unless there is or was such a state.
@@ -28,7 +28,10 @@ pub fn parse_from(selection: &Selection<'_>, text: &str) -> Result<StateName> {
         }
         StateName::Stack(path) => {
             let (dir, ledger) = (repo.checkout.path(path), repo.ledger.saved()?);
-            if select::at(&repo.finder, &dir)?.is_some() || repo.checkout.leaves_out(&dir)? {
+            if (stack.folder() != path || stack.variant().is_none())
+                && stacks::at_path(repo, path, false)?.is_some()
+                || repo.checkout.leaves_out(&dir)?
+            {
                 let error = error!("{path} is still a stack, and its state is its own");
                 return Err(error.hint("--from takes the path that a stack had before"));
             }

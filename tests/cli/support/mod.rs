@@ -2,6 +2,7 @@
 
 #[allow(dead_code, reason = "the benchmark uses all of it")]
 pub mod estate;
+mod gated;
 mod servers;
 mod world;
 
@@ -9,6 +10,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
+pub use gated::*;
 use serde_json::{Value, json};
 pub use servers::*;
 pub use world::*;

@@ -1,5 +1,7 @@
 //! `init`: set a repository up, or adopt one. It creates files and adds lines, and overwrites nothing.
 
+mod guard;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -9,11 +11,12 @@ use indexmap::IndexSet;
 use super::options::Writing;
 use crate::checkout::PLAINTEXT_PATTERNS;
 use crate::error::{Result, error, some_of};
+use crate::hcl::{GENERATED, STACK_FILE};
 use crate::notice::warning;
 use crate::records::Encryption;
-use crate::repo::{Outcome, Repo, Report, Selection};
+use crate::repo::{Outcome, Repo, Report, Selection, stacks};
 use crate::sops::{self, RULES_FILE, Recipients};
-use crate::stack::{CACHE, Target, select};
+use crate::stack::{CACHE, Target};
 use crate::{config, env, fs};
 
 const SETTINGS: &str = r#"# tgstate's settings. Every key is optional.
@@ -26,6 +29,9 @@ const SETTINGS: &str = r#"# tgstate's settings. Every key is optional.
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Leave the root Terragrunt file as it is, with no hook that runs `tgstate guard`
+    #[arg(long)]
+    no_guard: bool,
     /// Show the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -37,11 +43,7 @@ pub fn run(args: &Args) -> Result<Report> {
         lock_timeout: None,
     }
     .open()?;
-    let targets = Selection::new(
-        repo,
-        select::below(&repo.finder, &repo.checkout.root, true)?,
-    )
-    .defaults();
+    let targets = Selection::new(repo, stacks::all(repo, true)?).defaults();
     let mut existing = Vec::new();
     for target in &targets {
         existing.extend(Encryption::listed_recipients(target)?.map(|listed| (target, listed)));
@@ -52,6 +54,9 @@ pub fn run(args: &Args) -> Result<Report> {
     setup.rules(existing.iter().map(|(_, listed)| listed))?;
     setup.git_files(&targets)?;
     setup.diff_driver()?;
+    if !args.no_guard {
+        guard::add(repo, &mut setup.report)?;
+    }
     Ok(setup.report)
 }
 
@@ -204,6 +209,13 @@ impl Setup<'_> {
             }
             let file = target.encrypted_file();
             is_blocked |= checkout.ignore.own_rule(&file, false).is_some();
+            // The usual rule for Terragrunt's generated units also matches the folders that mirror them under `state`.
+            let mirrors = file
+                .ancestors()
+                .filter(|dir| dir.ends_with(GENERATED) && !dir.with_file_name(STACK_FILE).exists());
+            for dir in mirrors.filter(|dir| checkout.ignore.own_rule(dir, true).is_some()) {
+                ignored.insert(format!("!{}/", checkout.ignore.literal(dir)));
+            }
         }
         ignored.extend(is_blocked.then(|| "!*.tfstate.enc".into()));
         self.add_lines(".gitignore", ignored)?;
