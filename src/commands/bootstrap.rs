@@ -8,7 +8,7 @@ use crate::engine::{Links, ROOT};
 use crate::env::{self, Secret};
 use crate::error::{Result, error};
 use crate::model::{Purpose, Role, first_blocking, health};
-use crate::repo::{Entry, Listing, Loan, Outcome, Reader, Repo, Report, Transaction};
+use crate::repo::{BOOTSTRAPPED, Entry, Listing, Loan, Outcome, Reader, Repo, Report, Transaction};
 use crate::repo::{check, checks, gather, marked_root, work_on, working_copy};
 use crate::stack::Target;
 use crate::{fs, notice};
@@ -56,6 +56,7 @@ pub fn run(args: &Args) -> Result<Report> {
         _ => return Ok(report),
     };
     let exported = checks::variables(repo, &reached).and_then(|mut variables| {
+        variables.push((BOOTSTRAPPED, Secret::new("1")));
         // A repository with neither settings nor a ledger is not known to the gate otherwise.
         if marked_root(&repo.checkout.root).is_none() {
             variables.push((ROOT, Secret::new(repo.checkout.root.to_string_lossy())));

@@ -99,6 +99,16 @@ impl Base {
         self.version(encryption).filter(has_work)
     }
 
+    /// Whether the plaintext was decrypted from exactly this file, and has not fallen behind it. That takes no key.
+    pub fn connects(&self, encrypted: &Path, plaintext: &State) -> bool {
+        let Some((header, file)) = self.current() else {
+            return false;
+        };
+        let is_later = header.lineage == plaintext.lineage && header.serial < plaintext.serial;
+        (is_later || header.leads_to(plaintext))
+            && ciphertext(file).map(Some) == fs::read_text(encrypted, fs::STATE_LIMIT)
+    }
+
     /// Gives the plaintext its ancestry. One that is older than its base was put there by hand, and has none.
     pub fn give_ancestry(&self, state: &mut State) {
         let header = self.current().map(|(header, _)| header);

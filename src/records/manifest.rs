@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result, error};
 use crate::fs;
-use crate::model::Address;
+use crate::model::{Address, split_variant};
 
-/// Format 2 adds `server`. A manifest with none is written as format 1, which every release reads.
+/// Format 2 adds `server` and variants. A manifest with neither is written as format 1, which every release reads.
 const NEWEST_FORMAT: u32 = 2;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -68,7 +68,10 @@ impl Manifest {
         if old.is_some_and(|old| old.states == states) {
             return Ok(());
         }
-        let format = 1 + u32::from(states.iter().any(|entry| entry.address.has_own_server()));
+        let mut stacks = states.iter().flat_map(|entry| &entry.stack);
+        let has_variant = stacks.any(|stack| split_variant(stack).1.is_some());
+        let format =
+            1 + u32::from(has_variant || states.iter().any(|entry| entry.address.has_own_server()));
         let text =
             serde_json::to_string_pretty(&Self { format, states }).context("the manifest")?;
         fs::write(&dir.join(Self::FILE), &(text + "\n"), fs::SHARED)

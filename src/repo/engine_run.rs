@@ -8,16 +8,19 @@ use std::time::SystemTime;
 use super::loan::Loan;
 use super::recorded::{self, LedgerChange};
 use super::{Entry, LedgerUpdate, Outcome, Reader, Repo, Transaction, WriteOptions};
-use super::{check, errored, working_copy};
+use super::{check, errored, gather, working_copy};
 use crate::backend::extend_history;
-use crate::error::{Error, Result, error};
-use crate::model::{Facts, Found, Purpose, Role, Version, errored_refusal};
+use crate::error::{Error, Problem, Result, error};
+use crate::model::{Facts, Found, Purpose, Role, Version, errored_refusal, first_blocking, health};
 use crate::notice::warning;
 use crate::pg::schema;
 use crate::stack::Target;
 use crate::state::LineageSerial;
 use crate::vault::Latest;
-use crate::{engine, fs};
+use crate::{engine, env, fs};
+
+/// Tells the later steps of a pipeline that `bootstrap` has prepared them.
+pub const BOOTSTRAPPED: &str = "TGSTATE_BOOTSTRAPPED";
 
 /// What a command does with a state.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,16 +32,25 @@ pub enum Access {
     Write,
 }
 
+/// Who encrypts a plaintext after the command.
+#[derive(PartialEq)]
+enum Storing {
+    Here,
+    LeftToCallAbove,
+    LeftToUser,
+}
+
 pub struct EngineRun<'a> {
     repo: &'a Repo,
     pub target: Target,
     pub access: Access,
+    storing: Storing,
     /// The rest is how the state looked before the command.
     pub state: Option<LineageSerial>,
     is_empty: bool,
     /// The engines' backups that are the user's, with their times.
     backups: Vec<(PathBuf, Option<SystemTime>)>,
-    /// Who held the engines' lock.
+    /// Who held the row's lock.
     holder: Option<String>,
 }
 
@@ -49,6 +61,7 @@ impl<'a> EngineRun<'a> {
             repo,
             target: target.clone(),
             access,
+            storing: Storing::Here,
             state: None,
             is_empty: true,
             backups: Vec::new(),
@@ -81,16 +94,25 @@ impl<'a> EngineRun<'a> {
             return Ok(());
         }
         // A provisioner reads the state that the engine above it is writing, as it is.
-        if self.access != Access::Write && repo.checkout.is_locked_above(&repo.stack_dir(target)) {
-            self.holder = fs::state_holder(&target.plaintext);
-            if self.holder.is_some() {
-                return Ok(());
-            }
+        let is_nested = || repo.checkout.is_locked_above(&repo.stack_dir(target));
+        if self.access != Access::Write
+            && is_nested()
+            && fs::state_holder(&target.plaintext).is_some()
+        {
+            self.storing = Storing::LeftToCallAbove;
+            return Ok(());
         }
         let loan = Loan::of(repo, target);
         let _turn = loan.take_turn()?;
         let mut transaction = Transaction::begin(repo, target)?;
-        let facts = check(&mut transaction.reader, purpose)?;
+        let facts = gather(&mut transaction.reader, purpose)?;
+        let mut findings = health(&target.id, &facts);
+        if !loan.is_open() && self.lacks_key_after_bootstrap(&facts) {
+            self.storing = Storing::LeftToUser;
+            findings.retain(|finding| finding.problem != Problem::Unreadable);
+            return first_blocking(findings, Purpose::Read);
+        }
+        first_blocking(findings, purpose)?;
         let stored = facts.version(Role::Stored);
         let file = stored.and_then(|stored| stored.encrypted.as_deref());
         match &facts.recipients {
@@ -111,6 +133,19 @@ impl<'a> EngineRun<'a> {
             working_copy::decrypt(&mut transaction, stored, None, entry)?;
         }
         Ok(())
+    }
+
+    /// A pipeline may give its key only to the steps that run `bootstrap` and `encrypt`.
+    fn lacks_key_after_bootstrap(&self, facts: &Facts) -> bool {
+        let (None, Some(plaintext)) = (facts.version(Role::Stored), facts.version(Role::Plaintext))
+        else {
+            return false;
+        };
+        env::var(BOOTSTRAPPED).is_some()
+            && self
+                .repo
+                .base(&self.target)
+                .connects(&self.target.encrypted_file(), plaintext)
     }
 
     fn remember(&mut self, facts: &Facts) {
@@ -167,8 +202,15 @@ impl<'a> EngineRun<'a> {
         let (repo, target) = (self.repo, &self.target);
         let loan = Loan::of(repo, target);
         loan.leave()?;
-        // Another call is at work on it, above or below this one, and will store it.
-        if self.holder.is_some() || repo.checkout.is_locked_below(&repo.stack_dir(target)) {
+        if self.storing == Storing::LeftToUser && self.access == Access::Write {
+            warning!(
+                "{}: this step has no key, so {} where there is one",
+                target.id,
+                target.id.run("encrypt", "")
+            );
+        }
+        // A call that has outlived the command stores its own result.
+        if self.storing != Storing::Here || repo.checkout.is_locked_below(&repo.stack_dir(target)) {
             return Ok(());
         }
         if !has_run && !loan.wait_to_end() {

@@ -22,6 +22,7 @@ mod source;
 pub mod stacks;
 mod transaction;
 pub mod working_copy;
+mod write;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -30,7 +31,7 @@ use std::time::Duration;
 pub use ancestry::{HISTORY_DEPTH, Strictness, add_origin, contains, judge, trace};
 pub use archive::Archive;
 pub use commit::{UPDATE, commit};
-pub use engine_run::{Access, EngineRun};
+pub use engine_run::{Access, BOOTSTRAPPED, EngineRun};
 pub use gather::{check, errored, gather, rescued_file};
 pub use history::history;
 pub use loan::Loan;
@@ -42,7 +43,8 @@ pub use report::{Entry, Outcome, Report, VersionReport};
 pub use run_locks::RunLocks;
 pub use selection::{Listing, Selection, Work, work_on};
 pub use source::Source;
-pub use transaction::{LedgerUpdate, Removal, Transaction, WriteOptions, WriteResult};
+pub use transaction::Transaction;
+pub use write::{LedgerUpdate, Removal, WriteOptions, WriteResult};
 
 use crate::backend::{self, Backend, Databases, Stores};
 use crate::checkout::Checkout;

@@ -8,69 +8,17 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexSet;
 
 use super::recorded::{self, LedgerChange};
-use super::{Reader, Repo, Strictness, ancestry, gather};
+use super::{LedgerUpdate, Reader, Removal, Repo, WriteOptions, WriteResult, ancestry, gather};
 use crate::backend::Write;
 use crate::error::{Error, Kind, Problem, Result, error};
 use crate::fs::LockGuard;
 use crate::model::{Address, Found, Version, check_journal, refusal, short_of_ledger};
 use crate::notice::{debug, warning};
-use crate::records::{Reason, Reencrypt, ledger};
+use crate::records::{Reason, ledger};
 use crate::stack::Target;
 use crate::state::{Verdict, judge};
 use crate::vault::Latest;
 use crate::{backend, engine, fs};
-
-/// What a write does to the ledger.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum LedgerUpdate {
-    /// Nothing, although a new file must meet it.
-    #[default]
-    Leave,
-    /// Enters a state that it lacks.
-    Enter,
-    /// Raises the entry to the state.
-    Raise,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct WriteOptions {
-    /// The one refusal to override.
-    pub accept: Option<Verdict>,
-    pub ledger: LedgerUpdate,
-    pub reencrypt: Reencrypt,
-    /// The state is an accepted rollback under a new serial: an override, although it is judged to advance.
-    pub rollback: bool,
-    pub strictness: Strictness,
-    /// Whether `put` makes a plaintext where there is none.
-    pub creates_plaintext: bool,
-}
-
-impl WriteOptions {
-    pub fn new(accept: Option<Verdict>, ledger: LedgerUpdate) -> Self {
-        Self {
-            accept,
-            ledger,
-            ..Self::default()
-        }
-    }
-}
-
-/// Why a copy may go.
-#[derive(Clone, Copy)]
-pub enum Removal<'v> {
-    /// This version contains it, and is contained in the stored state.
-    ContainedIn(&'v Version),
-    NamedByUser,
-}
-
-/// What a commit did, or in a dry run would do.
-#[derive(Default)]
-pub struct WriteResult {
-    pub wrote: bool,
-    /// The verdict on the first write, and what its address holds now.
-    pub stored: Option<(Verdict, Version)>,
-    pub removed: Vec<String>,
-}
 
 #[derive(Default)]
 struct Plan {

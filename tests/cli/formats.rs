@@ -54,3 +54,18 @@ fn version_2_of_the_ledger_and_the_manifest_open_with_the_clones_last_writes() {
     assert_eq!(world.row("one"), state("one", 5, "ab"));
     assert_eq!(digest(&world.sops("zero")), "2:a");
 }
+
+#[test]
+fn version_2_of_the_ledger_and_the_manifest_open_with_variants() {
+    let world = World::new(&[], &[]);
+    world.module("app", "backend \"local\" {}");
+    world.sh("cd $PROJECT/testdata/formats; cp v1/key.txt ~/.config/sops/age/keys.txt; cp -R v2-variants/repository/. $OLDPWD; cp -R v2-variants/backup $OLDPWD/..");
+    world.rule(&format!("age: {}", world.recipient()));
+    world.expect(
+        3,
+        "tgstate verify",
+        &["app@path=env%2Fqa.tfstate", "serial 3"],
+    );
+    world.sh("tgstate restore --from ../backup; tgstate verify; tgstate decrypt");
+    assert_eq!(digest(&world.read("app/env/qa.tfstate")), "3:");
+}

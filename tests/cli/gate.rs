@@ -129,8 +129,15 @@ fn bootstrap_turns_the_gate_on_for_later_steps() {
         world.exists(&plain("a")),
         "what bootstrap has decrypted stays"
     );
+    world.logged("a", "abc");
+    let step = format!("export $(cat ~/env); PATH=$(cat ~/path):$PATH; {APPLY}");
+    let said = job.keyless().stack("a").expect(0, &step, &["has no key"]);
+    job.follow(&said, "encrypt");
+    assert!(digest(&world.sops("a")).ends_with(":abc"));
+    job.sh("echo >>state/stacks/a/terraform.tfstate.enc");
+    job.keyless().stack("a").expect(1, &step, &[]);
     job.sh("tgstate encrypt --remove");
-    world.made_once("a.a a.b");
+    world.made_once("a.a a.b a.c");
 }
 
 #[test]

@@ -27,6 +27,9 @@ fn every_way_in_which_terragrunt_picks_units_uses_the_real_state() {
         "cd ../link/stacks/b; terragrunt run",
         "cd ../link/stacks/b; TG_DOWNLOAD_DIR=~/linked terragrunt run",
         "TF_DATA_DIR=data terragrunt run --all",
+        "cd stacks/b; terragrunt run --dependency-fetch-output-from-state",
+        "terragrunt run --all --no-auto-init --queue-ignore-dag-order",
+        "terragrunt run --all --out-dir ~/plans -- plan; trap 'rm -r ~/plans' EXIT; terragrunt run --all --out-dir ~/plans",
     ] {
         let said = world.sh(&format!("{line} -- apply -auto-approve 2>&1"));
         assert!(
@@ -59,6 +62,17 @@ fn a_call_that_cannot_be_placed_is_refused() {
         &format!("tgstate run -- {APPLY} --config other.hcl"),
         &["elsewhere", "the HCL has the state in"],
     );
+    let root = world.read("root.hcl");
+    let by_feature = root.replace("/state/", "/${feature.dir.value}/")
+        + "feature \"dir\" {\n  default = \"state\"\n}\n";
+    world.write("root.hcl", by_feature);
+    unit.sh(PLAN);
+    unit.expect(
+        3,
+        &format!("{APPLY} --feature dir=elsewhere"),
+        &["the HCL has the state in"],
+    );
+    world.write("root.hcl", root);
     for flag in ["-state=new.tfstate", "-state-out new.tfstate"] {
         unit.expect(
             3,
