@@ -20,6 +20,8 @@ pub const PLAINTEXT_PATTERNS: [&str; 5] = [
     ".*.tgstate-tmp",
 ];
 
+const IN_USE: &str = "in-use";
+
 pub struct Checkout {
     pub root: PathBuf,
     pub cwd: PathBuf,
@@ -112,11 +114,19 @@ impl Checkout {
     }
 
     pub fn inherited_locks(&self) -> Result<&InheritedLocks> {
-        let open = || InheritedLocks::open(&self.make_clone_dir()?.join("in-use"));
+        let open = || InheritedLocks::open(&self.make_clone_dir()?.join(IN_USE));
         self.inherited
             .get_or_init(open)
             .as_ref()
             .map_err(Clone::clone)
+    }
+
+    /// The same for a look, which makes no file.
+    pub fn inherited_locks_if_any(&self) -> Option<&InheritedLocks> {
+        self.clone_dir()
+            .join(IN_USE)
+            .exists()
+            .then(|| self.inherited_locks().ok())?
     }
 
     /// Takes the clone's lock on a path if it is free.

@@ -116,6 +116,13 @@ impl Config {
         let usual = Pattern("state/{path}/terraform.tfstate".into());
         self.local_state.as_ref().unwrap_or(&usual).fill(path)
     }
+
+    /// The other way, where the pattern has the whole path.
+    pub fn stack_of_local_state(&self, file: &str) -> Option<String> {
+        let shape = self.local_state("\0/\0");
+        let (before, after) = shape.split_once("\0/\0")?;
+        Some(file.strip_prefix(before)?.strip_suffix(after)?.into())
+    }
 }
 
 /// Reads `90s`, `5m`, `1h30m`, `30d`, or a bare number of seconds.

@@ -10,7 +10,7 @@ use crate::env::{self, Secret};
 use crate::error::{Result, error};
 use crate::model::{Address, Row, ServerId};
 use crate::pg::{ConnInfo, Login, SHARED_LOGIN, Server};
-use crate::stack::{Stack, Target};
+use crate::stack::Target;
 use crate::threads::Memo;
 use crate::vault::{Vault, credentials};
 
@@ -53,11 +53,31 @@ impl Databases {
         let key = id.conn_str().map_or(recorded.to_url(), String::from);
         self.servers.get(Some(key), || {
             let info = match conn_str {
-                Some(text) => ConnInfo::parse(text.expose())?.with_environment()?,
+                Some(text) => {
+                    let mut info = ConnInfo::parse(text.expose())?;
+                    if self.takes_shared_login(id) && env::var(SHARED_LOGIN).is_some() {
+                        info.set_default("user", env::var("PGUSER").unwrap_or_default());
+                        info.password = env::var("PGPASSWORD").map(Secret::new);
+                    }
+                    info.with_environment()?
+                }
                 None => self.with_known_login(recorded, other_conn_str)?,
             };
             Server::new(info, None).map(Arc::new)
         })
+    }
+
+    /// Whether a connection string of its own is for the shared connection's server and user, and has no password. One
+    /// that the HCL derives from `PG_CONN_STR` is, once the password is taken out of that.
+    pub fn takes_shared_login(&self, id: &ServerId) -> bool {
+        let own = id.conn_str().and_then(|text| ConnInfo::parse(text).ok());
+        let (Some(own), Ok(Some(shared))) = (own, self.shared_settings()) else {
+            return false;
+        };
+        let is_same_user = own
+            .get("user")
+            .is_none_or(|user| Some(user) == env::var("PGUSER"));
+        own.password.is_none() && own.same_server(&shared) && is_same_user
     }
 
     /// A recorded server has no password. It borrows that of a connection string for the same user on the same server.
@@ -224,16 +244,15 @@ impl Databases {
         }
     }
 
-    /// The variables that let an engine use these stacks.
-    pub fn variables(&self, stacks: &[&Stack]) -> Result<Variables> {
-        let mut servers = stacks.iter().filter_map(|stack| Some(&stack.pg()?.server));
-        if !servers.any(ServerId::is_shared) {
+    /// The variables that let an engine use these servers.
+    pub fn variables(&self, servers: &[&ServerId]) -> Result<Variables> {
+        if !servers.iter().any(|server| server.is_shared()) {
             return Ok(Vec::new());
         }
-        self.shared_variables(stacks)
+        self.shared_variables(servers)
     }
 
-    fn shared_variables(&self, stacks: &[&Stack]) -> Result<Variables> {
+    fn shared_variables(&self, servers: &[&ServerId]) -> Result<Variables> {
         let server = self.server(&ServerId::Shared)?;
         let Some(conn_str) = self.conn_str()? else {
             return Ok(Vec::new());
@@ -243,8 +262,8 @@ impl Databases {
         if let Some(password) = password {
             if env::var(SHARED_LOGIN).is_some() || Some(password.expose()) != env::var("PGPASSWORD")
             {
-                for stack in stacks {
-                    check_password_stays(stack, &server.info)?;
+                for other in servers {
+                    check_password_stays(other, &server.info)?;
                 }
                 variables.push((SHARED_LOGIN, Secret::new("1")));
             }
@@ -254,16 +273,18 @@ impl Databases {
     }
 }
 
-/// Fails if a stack's engine would send `PGPASSWORD` to another server than the shared one.
-fn check_password_stays(stack: &Stack, shared: &ConnInfo) -> Result<()> {
-    let Some(text) = stack.pg().and_then(|pg| pg.server.conn_str()) else {
+/// Fails if an engine would send `PGPASSWORD` to another server than the shared one.
+fn check_password_stays(other: &ServerId, shared: &ConnInfo) -> Result<()> {
+    let Some(text) = other.conn_str() else {
         return Ok(());
     };
     let own = ConnInfo::parse(text)?;
     if own.password.is_some() || own.with_environment()?.same_server(shared) {
         return Ok(());
     }
-    let (path, shared) = (&stack.path, shared.label());
-    let error = error!("{path} has its own server, which would be sent the password of {shared}");
-    Err(error.hint("run that stack on its own"))
+    let (other, shared) = (other.label(), shared.label());
+    let error = error!(
+        "the HCL names its own server {other}, which would be sent the password of {shared}"
+    );
+    Err(error.hint("give that `conn_str` a password, or run its stack on its own"))
 }

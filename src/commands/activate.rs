@@ -4,6 +4,9 @@ use clap::ValueEnum;
 
 use crate::engine::Links;
 use crate::error::Result;
+use crate::notice::warning;
+use crate::repo::marked_root;
+use crate::sops::RULES_FILE;
 use crate::{env, fs};
 
 #[derive(clap::Args)]
@@ -29,6 +32,16 @@ enum Shell {
 
 pub fn run(args: &Args) -> Result<String> {
     let links = Links::of_user()?;
+    let here = fs::resolve(".".as_ref());
+    if marked_root(&here).is_none()
+        && here
+            .ancestors()
+            .any(|dir| dir.join(RULES_FILE).exists() && dir.join(".git").exists())
+    {
+        warning!(
+            "the gate does not look after this repository until it has a settings file; run `tgstate init`"
+        );
+    }
     let dir = links.dir.to_string_lossy();
     if args.path {
         return Ok(format!("{dir}\n"));

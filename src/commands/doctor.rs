@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use indexmap::IndexSet;
 
 use super::options::{Stacks, open_to_read};
+use crate::engine::ROOT;
 use crate::env::{self, Engine};
 use crate::error::{Problem, Result, error, some_of};
 use crate::model::{Finding, Purpose, Role, health};
 use crate::pg::{Server, schema};
-use crate::repo::{Outcome, Reader, Repo, Report, Selection, checks, gather};
+use crate::repo::{Outcome, Reader, Repo, Report, Selection, checks, gather, marked_root};
 use crate::stack::{BackendConfig, Stack, Target, Tier};
 use crate::vault::{TransitKey, credentials};
 use crate::{fs, threads};
@@ -70,7 +71,7 @@ fn examine(selection: &Selection<'_>, report: &mut Report) {
         report.check("privileges", privileges(&server, &stacks));
     }
     report.check("ignore rules", ignore_rules(repo, &local));
-    check_gate(report);
+    check_gate(repo, report);
     let troubled = all.iter().filter(|state| !state.findings.is_empty());
     let troubled: Vec<_> = troubled.map(|state| &state.target.id).collect();
     if !troubled.is_empty() && report.failures().next().is_none() {
@@ -80,11 +81,17 @@ fn examine(selection: &Selection<'_>, report: &mut Report) {
     }
 }
 
-fn check_gate(report: &mut Report) {
+fn check_gate(repo: &Repo, report: &mut Report) {
     let named = env::var("TG_TF_PATH").filter(|program| !env::is_tgstate(program.as_ref()));
     let engine = named.unwrap_or(Engine::usual().program());
     let is_gated = |name| which::which(name).is_ok_and(|path| env::is_tgstate(&path));
-    if ["terragrunt", "tofu", "terraform"]
+    if marked_root(&repo.checkout.root).is_none() && env::var(ROOT).is_none() {
+        report.note(
+            "gate",
+            Outcome::Warning,
+            "off in this repository, which has no settings file; `tgstate init` adds one",
+        );
+    } else if ["terragrunt", "tofu", "terraform"]
         .into_iter()
         .all(is_gated)
     {

@@ -41,7 +41,7 @@ pub fn run(link: Link, name: &OsStr, args: &[OsString]) -> Ending {
         report.errors.extend(commit(repo, &report, UPDATE).err());
     }
     let is_for_terragrunt =
-        || Site::of(&call).is_ok_and(|site| site.is_some_and(|it| it.cache.is_some()));
+        || Site::of(&call, None).is_ok_and(|site| site.is_some_and(|it| it.cache.is_some()));
     if report.failures().next().is_some() && terragrunt::would_mock(&call) && is_for_terragrunt() {
         return Ending::Unreadable(report);
     }
@@ -60,21 +60,17 @@ fn engine_call(
         Result::<_>::Ok(command)
     };
     let site = match call.usage() {
-        Use::Nothing if link.is_up_to_unit() => Site::of(call).unwrap_or_default(),
-        Use::Nothing => None,
-        _ => Site::of(call)?,
+        Use::Nothing => {
+            let command = real_engine(engine_of_unit(link, call).unwrap_or_default())?;
+            return Err(engine::replace_process(command));
+        }
+        _ => Site::of(call, None)?,
     };
     let Some(site) = site else {
         return Err(engine::replace_process(real_engine(None)?));
     };
     let repo = *opened.insert(open_for_call(site.root.clone())?);
-    let mut of_unit = None;
-    if link.is_up_to_unit()
-        && let Some(dir) = site.unit_dir(repo, None)?
-    {
-        of_unit = locate::engine_program(&repo.finder, &dir)?;
-    }
-    let command = real_engine(of_unit)?;
+    let command = real_engine(named_by_unit(link, repo, &site)?)?;
     match Placement::of(
         repo,
         &site,
@@ -86,6 +82,26 @@ fn engine_call(
     }
 }
 
+/// For a call that uses no state.
+fn engine_of_unit(link: Link, call: &Call) -> Result<Option<String>> {
+    if link.is_up_to_unit()
+        && let Some(site) = Site::of(call, None)?
+    {
+        return named_by_unit(link, open_for_call(site.root.clone())?, &site);
+    }
+    Ok(None)
+}
+
+/// The unit's `terraform_binary`, unless the user has named an engine.
+fn named_by_unit(link: Link, repo: &Repo, site: &Site) -> Result<Option<String>> {
+    if link.is_up_to_unit()
+        && let Some(dir) = site.unit_dir(repo, None)?
+    {
+        return locate::engine_program(&repo.finder, &dir);
+    }
+    Ok(None)
+}
+
 /// Terragrunt is only told the way to the gate, and what its HCL may ask for.
 fn terragrunt(cwd: &Path, name: &OsStr, args: &[OsString]) -> Result<Command> {
     let mut command = Link::Terragrunt.command(None)?;
@@ -95,13 +111,15 @@ fn terragrunt(cwd: &Path, name: &OsStr, args: &[OsString]) -> Result<Command> {
         .filter(|root| dir.starts_with(root));
     let root = marked_root(&dir).or(given);
     command.env(ROOT, root.unwrap_or("".as_ref()));
-    let (Some(root), Some(links)) = (root, Links::around(name)) else {
+    // Above a repository, its units may still be reached. Only Terragrunt knows their `terraform_binary` then.
+    let is_routed = root.is_some() || terragrunt::named_engine(args).is_some();
+    let (true, Some(links)) = (is_routed, Links::around(name)) else {
         command.args(args);
         return Ok(command);
     };
     // Settings that cannot be read stop only the calls that need them.
-    let variables =
-        open_for_call(root.to_owned()).and_then(|repo| repo.databases.variables_at_hand());
+    let repo = root.and_then(|root| open_for_call(root.to_owned()).ok());
+    let variables = repo.and_then(|repo| repo.databases.variables_at_hand().ok());
     command.envs(
         variables
             .iter()

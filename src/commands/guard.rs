@@ -1,6 +1,6 @@
 //! `guard`: Terragrunt's hook, which stops a call outside the gate if its engine would see a missing or old state.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::options::open_for_call;
 use crate::engine::{Call, Use};
@@ -18,6 +18,9 @@ const TURN_ON: &str =
 #[derive(clap::Args)]
 #[command(after_help = "`tgstate init` adds the hook that runs this. It changes nothing.")]
 pub struct Args {
+    /// The unit's folder, which a download folder outside the repository does not tell
+    #[arg(long, value_name = "DIR")]
+    unit: Option<PathBuf>,
     /// The engine's arguments [default: the command that Terragrunt names]
     #[arg(last = true, value_name = "ARGUMENT")]
     arguments: Vec<String>,
@@ -25,9 +28,6 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let program = env::var("TG_CTX_TF_PATH").unwrap_or(Engine::usual().program());
-    if which::which(program).is_ok_and(|path| env::is_tgstate(&path)) {
-        return Ok(Report::default());
-    }
     let mut words = args.arguments.clone();
     if words.is_empty() {
         words.push(env::var("TG_CTX_COMMAND").unwrap_or("apply").into());
@@ -36,7 +36,13 @@ pub fn run(args: &Args) -> Result<Report> {
         &Path::new(".").canonicalize().context("cannot enter .")?,
         &words,
     );
-    let (Use::Read | Use::Write, Some(site)) = (call.usage(), Site::of(&call)?) else {
+    let is_link = which::which(program).is_ok_and(|path| env::is_tgstate(&path));
+    if is_link && Site::of(&call, None)?.is_some() {
+        return Ok(Report::default());
+    }
+    let (Use::Read | Use::Write, Some(site)) =
+        (call.usage(), Site::of(&call, args.unit.as_deref())?)
+    else {
         return Ok(Report::default());
     };
     let repo = open_for_call(site.root.clone())?;

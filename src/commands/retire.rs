@@ -7,7 +7,7 @@ use crate::notice;
 use crate::records::KeptCopies;
 use crate::repo::former::{self, Reach};
 use crate::repo::recorded::{self, LedgerChange};
-use crate::repo::{Entry, Listing, Outcome, Removal, Repo, Report, Selection};
+use crate::repo::{Entry, Listing, Outcome, Reader, Removal, Repo, Report, Selection};
 use crate::repo::{StateName, Transaction, work_on};
 use crate::stack::{BackendConfig, Target};
 
@@ -42,6 +42,12 @@ pub fn run(args: &Args) -> Result<Report> {
     }
     let name = StateName::parse(repo, &args.orphan, None)?;
     stacks.retain(|stack| matches!(&name, StateName::Stack(path) if *path == stack.path));
+    // A variant lasts only as long as its state, so one that manages nothing can go while its folder stays.
+    if stacks.iter().any(|stack| stack.variant().is_some())
+        && !manages_something(repo, &name, args)?
+    {
+        stacks.clear();
+    }
     let mut selection = Selection::new(repo, stacks);
     selection.workspace.clone_from(&args.workspace);
     let retirement = Retirement { repo, args, name };
@@ -61,10 +67,22 @@ pub fn run(args: &Args) -> Result<Report> {
     };
     entries.retain(|entry| entry.outcome != Outcome::Skipped);
     if entries.is_empty() {
-        return Err(nothing_done.hint("`tgstate status` lists what no stack claims; remove a stack's folder before retiring its state"));
+        return Err(nothing_done.hint("`tgstate status` lists what no stack claims; remove a stack's folder, or destroy a variant's resources, before retiring its state"));
     }
     let report = Report::saving(repo, entries);
     Ok(args.writing.finish(repo, report, "retire state"))
+}
+
+fn manages_something(repo: &Repo, name: &StateName, args: &Args) -> Result<bool> {
+    for target in name.targets(repo, args.workspace.as_deref(), Listing::Current)? {
+        if Reader::unlocked(repo, &target)
+            .state()?
+            .is_some_and(|state| state.has_objects())
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// What this work tree merely lacks or excludes is not gone.

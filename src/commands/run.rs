@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use super::options::{Committing, LOCAL_LOCK, Stacks};
 use crate::backend::Variables;
-use crate::engine::{self, BackendRecord, Call, Link, Links, ROOT, Signals, terragrunt};
+use crate::engine::{self, Call, Link, Links, ROOT, Signals, terragrunt};
 use crate::env;
 use crate::error::{Kind, Problem, Result, error};
 use crate::gate::CallLog;
@@ -281,8 +281,9 @@ impl<'a> Run<'a> {
         match self.link {
             Some(Link::Terragrunt) => terragrunt::pass_arguments(&mut command, words, &links),
             Some(_) => {
-                command = links.engine_command(program);
-                command.args(words);
+                let (link, variable) = links.standing_for(Some(program));
+                command = Command::new(link);
+                command.args(words).envs(variable);
             }
             None => _ = command.args(words),
         }
@@ -312,17 +313,7 @@ impl<'a> Run<'a> {
         let (repo, prepared) = (self.repo, lock(&self.prepared));
         let mut stacks: Vec<_> = self.selection.stacks.iter().map(|stack| &**stack).collect();
         stacks.retain(|stack| of_stack(&prepared, &stack.path).next().is_some());
-        let variables = checks::variables(repo, &stacks)?;
-        // A checkout remembers the connection string, with whatever password it had then.
-        let conn_str = variables.iter().find(|(name, _)| *name == "PG_CONN_STR");
-        let conn_str = conn_str.map(|(_, text)| text.expose());
-        for stack in stacks {
-            let has_state = of_stack(&prepared, &stack.path).any(|(_, run)| run.state.is_some());
-            if has_state && !repo.dry_run {
-                BackendRecord::remove_outdated(stack, &stack.cache_dirs()?, conn_str)?;
-            }
-        }
-        Ok(variables)
+        checks::variables(repo, &stacks)
     }
 
     /// One login for all calls. Where that fails, each call that needs it says so, and the others go on.

@@ -6,7 +6,7 @@ use super::options::{Stacks, Writing};
 use crate::error::{Error, Problem, Result, error};
 use crate::model::Row;
 use crate::pg::locks;
-use crate::repo::{Entry, Listing, Outcome, Repo, Report};
+use crate::repo::{Entry, Listing, Outcome, Repo, Report, RunLocks};
 use crate::stack::Target;
 use crate::threads::LockTimeout;
 use crate::{fs, notice};
@@ -44,7 +44,10 @@ pub fn run(args: &Args) -> Result<Report> {
         }
         match target.address.as_row() {
             Some(row) => unlock_row(repo, args, row, entry),
-            None => unlock_journal(repo, args, target, entry),
+            None => {
+                RunLocks::none(repo).check_no_orphan(&target.id.stack)?;
+                unlock_journal(repo, args, target, entry)
+            }
         }
     }))
 }

@@ -68,6 +68,7 @@ impl Call {
             _ if self.only_asks => Use::Nothing,
             ("" | "version" | "fmt" | "validate" | "get" | "modules" | "test", _) => Use::Nothing,
             ("login" | "logout" | "metadata", _) | ("providers", "lock" | "mirror") => Use::Nothing,
+            ("show", _) if self.file("state").is_some() => Use::Read,
             ("show", _) if has_operand || self.flags.get("plan").is_some() => Use::Nothing,
             ("workspace" | "env", "" | "show") => Use::Nothing,
             ("workspace" | "env", "select") if self.flags.is_on("or-create") => Use::Write,
@@ -133,9 +134,17 @@ impl Call {
         }
     }
 
-    /// The path that a flag gives. In `show`, `-state` is a switch, and `workspace new` only copies from it.
+    /// The path that a flag gives. `show` takes its state as an operand, and `workspace new` only copies from `-state`.
     pub fn file(&self, flag: &str) -> Option<PathBuf> {
-        if self.verb == "show" || self.workspace_verb().is_some() {
+        if self.verb == "show" {
+            let state = self
+                .flags
+                .operands
+                .iter()
+                .find(|name| flag == "state" && name.ends_with(".tfstate"));
+            return state.map(|name| fs::clean(&self.dir.join(name)));
+        }
+        if self.workspace_verb().is_some() {
             return None;
         }
         let path = self.flags.get(flag).filter(|path| !path.is_empty())?;

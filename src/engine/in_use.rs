@@ -25,15 +25,16 @@ pub struct BackendInUse {
 
 impl BackendInUse {
     pub fn of(call: &Call, record: Option<BackendRecord>, module: &Module<'_>) -> Result<Self> {
-        let (block, origin, has_overrides) = match call.saved_plan() {
-            Some(file) => {
-                let block = planned(call, &file)?;
+        let (block, origin, has_overrides) = match call.saved_plan().map(|file| plan::read(&file)) {
+            Some(Some((block, workspace))) => {
+                check_workspace(call, &block, &workspace)?;
                 let is_recorded =
                     |record: &BackendRecord| record.has_overrides && record.is_of(&block);
                 let has_overrides = record.as_ref().is_some_and(is_recorded);
                 (block, Origin::Plan, has_overrides)
             }
-            None => configured(call, record.as_ref(), module)?,
+            // OpenTofu can encrypt a plan. If that was made on another state, the engine finds it stale.
+            _ => configured(call, record.as_ref(), module)?,
         };
         Ok(Self {
             block,
@@ -44,23 +45,17 @@ impl BackendInUse {
     }
 }
 
-fn planned(call: &Call, file: &std::path::Path) -> Result<BackendBlock> {
-    let Some((block, workspace)) = plan::read(file) else {
-        let error = error!("{} is not a plan whose backend can be read", file.display());
-        return Err(error
-            .refused(Problem::Unplaced)
-            .hint("plan again, or apply with no file"));
-    };
+fn check_workspace(call: &Call, block: &BackendBlock, workspace: &str) -> Result<()> {
     // OpenTofu would write the result to the workspace that is selected.
     if block.has_tier() && workspace != call.workspace() {
         let error = error!(
             "the plan is for the workspace {workspace}, and {} is selected",
             call.workspace()
         );
-        let hint = format!("set TF_WORKSPACE={}", shell_words::quote(&workspace));
+        let hint = format!("set TF_WORKSPACE={}", shell_words::quote(workspace));
         return Err(error.refused(Problem::Unplaced).hint(hint));
     }
-    Ok(block)
+    Ok(())
 }
 
 fn configured(

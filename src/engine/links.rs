@@ -126,37 +126,30 @@ impl Links {
         format!("case \"$PATH\" in {dir}:*) ;; *) export PATH={dir}:\"$PATH\" ;; esac\n")
     }
 
-    /// An engine, through the gate.
-    pub fn engine_command(&self, program: &Path) -> Command {
-        let mut naming = Command::new(program);
-        let mut command = Command::new(self.standing_for(Some(program), &mut naming));
-        command.envs(
-            naming
-                .get_envs()
-                .filter_map(|(name, value)| Some((name, value?))),
-        );
-        command
-    }
-
-    /// The link that `command` is to run in the place of a program, or with `None` of whichever engine a unit names.
-    pub fn standing_for(&self, program: Option<&Path>, command: &mut Command) -> PathBuf {
+    /// The link to run in the place of a program, or with `None` of whichever engine a unit names, and the variable that
+    /// it then needs.
+    pub fn standing_for(
+        &self,
+        program: Option<&Path>,
+    ) -> (PathBuf, Option<(&'static str, PathBuf)>) {
         let engine = program.map_or(Engine::usual(), Engine::of);
-        match program {
+        let named = match program {
             Some(program) if env::is_tgstate(program) && program.is_absolute() => {
-                return program.into();
+                return (program.into(), None);
             }
             Some(program) if program == Path::new(engine.program()) => {
-                return self.dir.join(program);
+                return (self.dir.join(program), None);
             }
             // The engine starts in another folder.
-            Some(program) if program.components().count() > 1 => command.env(
-                NAMED_ENGINE,
-                std::path::absolute(program).unwrap_or(program.into()),
-            ),
-            Some(program) => command.env(NAMED_ENGINE, program),
-            None => command.env_remove(NAMED_ENGINE),
+            Some(program) if program.components().count() > 1 => {
+                std::path::absolute(program).unwrap_or(program.into())
+            }
+            program => program.unwrap_or("".as_ref()).into(),
         };
-        self.dir.join(NAMED).join(engine.program())
+        (
+            self.dir.join(NAMED).join(engine.program()),
+            Some((NAMED_ENGINE, named)),
+        )
     }
 }
 

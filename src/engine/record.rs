@@ -64,8 +64,10 @@ impl BackendRecord {
 
     /// Records a backend as `init` would, with no question asked and no state moved. The engine compares it with the
     /// HCL, so a wrong record only makes it stop, and then puts in the hash.
-    pub fn write(data_dir: &Path, block: &BackendBlock) -> Result<()> {
-        let record = json!({"version": 3, "backend": {"type": block.kind, "config": Self::settings(block)?, "hash": 0}});
+    pub fn write(data_dir: &Path, block: &BackendBlock, has_overrides: bool) -> Result<()> {
+        // If the engine fails first, this is what `read` goes by.
+        let hash = u8::from(has_overrides);
+        let record = json!({"version": 3, "backend": {"type": block.kind, "config": Self::settings(block)?, "hash": hash}});
         fs::write(&data_dir.join(STATE_FILE), &record.to_string(), fs::PRIVATE)
     }
 
@@ -78,7 +80,7 @@ impl BackendRecord {
         fs::remove(&data_dir.join(STATE_FILE))
     }
 
-    fn agrees_with(&self, stack: &Stack, dir: &Path, conn_str: Option<&str>) -> bool {
+    fn agrees_with(&self, stack: &Stack, dir: &Path) -> bool {
         let is = |key: &str, value: &str| {
             self.block
                 .config
@@ -91,11 +93,7 @@ impl BackendRecord {
             (BackendConfig::Pg(pg), "pg") => {
                 is("schema_name", &pg.table.schema)
                     && is("table_name", &pg.table.name)
-                    && pg
-                        .server
-                        .conn_str()
-                        .or(conn_str)
-                        .is_none_or(|text| is("conn_str", text))
+                    && pg.server.conn_str().is_none_or(|text| is("conn_str", text))
             }
             _ => false,
         }
@@ -103,7 +101,7 @@ impl BackendRecord {
 
     /// Removes the records of another backend, which would make an `init` outside the gate stop and ask. The caller
     /// has found the state where the HCL has it.
-    pub fn remove_outdated(stack: &Stack, dirs: &[PathBuf], conn_str: Option<&str>) -> Result<()> {
+    pub fn remove_outdated(stack: &Stack, dirs: &[PathBuf]) -> Result<()> {
         let kind = crate::stack::backend::block_of(&stack.backend).map(|block| block.kind);
         for dir in dirs {
             let Some(record) = Self::of_folder(dir) else {
@@ -111,9 +109,7 @@ impl BackendRecord {
             };
             let may_be_sibling =
                 (record.has_overrides && *dir == stack.dir) || stack.variant().is_some();
-            if record.agrees_with(stack, dir, conn_str)
-                || may_be_sibling && kind == Some(record.block.kind)
-            {
+            if record.agrees_with(stack, dir) || may_be_sibling && kind == Some(record.block.kind) {
                 continue;
             }
             if *dir != stack.dir {

@@ -62,13 +62,18 @@ pub fn runs_all(args: &[OsString]) -> bool {
     args.iter().any(is_word) || env::var("TG_ALL").is_some_and(env::is_true)
 }
 
+/// The engine that its arguments or variables name.
+pub fn named_engine(args: &[OsString]) -> Option<&str> {
+    let flag = find(args, "tf-path").map(|(.., program)| program);
+    flag.or(env::var("TG_TF_PATH"))
+        .or(env::var("TERRAGRUNT_TFPATH"))
+}
+
 /// Gives Terragrunt its arguments, so that it reaches the engine through the gate, however that engine is named.
 pub fn pass_arguments(command: &mut Command, args: &[OsString], links: &Links) {
-    let flag = find(args, "tf-path");
-    let variable = env::var("TG_TF_PATH").or(env::var("TERRAGRUNT_TFPATH"));
-    let named = flag.map(|(.., program)| program).or(variable);
-    let link = links.standing_for(named.map(Path::new), command);
-    let mut args = args.to_vec();
+    let (link, variable) = links.standing_for(named_engine(args).map(Path::new));
+    command.envs(variable);
+    let (flag, mut args) = (find(args, "tf-path"), args.to_vec());
     if let Some((index, before, _)) = flag {
         args[index] = OsString::from_iter([before.as_ref(), link.as_os_str()]);
     }

@@ -8,13 +8,13 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Placement, setup, unplaced};
+use super::{Placement, copies, setup, unplaced};
 use crate::engine::{self, ERRORED, Relays, Signals, Use};
-use crate::error::{Kind, Result, error};
+use crate::error::{Kind, Result, error, some_of};
 use crate::fs;
 use crate::notice::warning;
 use crate::records::ledger;
-use crate::repo::{Access, EngineRun, Entry, Report, RunLocks, rescued_file, work_on};
+use crate::repo::{Access, EngineRun, Entry, Report, RunLocks, WRITING, rescued_file, work_on};
 use crate::stack::Target;
 
 /// `command` is the real engine, with the call's arguments.
@@ -137,10 +137,14 @@ impl<'a> Passage<'a> {
             return Ok(());
         };
         let has_state = self.own_run().is_some_and(|run| run.state.is_some());
+        if call.usage() == Use::Write {
+            command.env(WRITING, &own.plaintext);
+            self.warn_of_variants(own, has_state)?;
+        }
         if call.migrates() {
             self.check_migration(own, has_state)?;
         }
-        if placement.is_outdated {
+        if placement.is_redirected {
             self.scratch = setup::redirect(own, command)?;
         } else if call.file("state").is_none() {
             setup::update_record(placement, own, has_state, command)?;
@@ -155,6 +159,21 @@ impl<'a> Passage<'a> {
                 fs::set_mark(&own.plaintext, true)?;
             }
             self.open_state = fs::open(&own.plaintext)?;
+        }
+        Ok(())
+    }
+
+    /// A forgotten `-backend-config` makes one more state, which may be what is meant.
+    fn warn_of_variants(&self, own: &Target, has_state: bool) -> Result<()> {
+        let ledger = self.placement.repo.ledger.about(own.id.folder())?;
+        let variants =
+            Vec::from_iter(ledger::of_variants(&ledger, &own.id.stack).map(|(id, _)| id));
+        if !has_state && !variants.is_empty() {
+            warning!(
+                "{} is a new state, beside {}; `init -backend-config` selects those",
+                own.id,
+                some_of(&variants, 3)
+            );
         }
         Ok(())
     }
@@ -224,6 +243,9 @@ impl<'a> Passage<'a> {
                 fs::PRIVATE,
             )?;
             fs::remove(&errored)?;
+        }
+        if !placement.call.is_init() {
+            copies::remove(placement, &own.target)?;
         }
         // Such a backup is of the state before the call, which is stored.
         for (temporary, _) in self.twins() {

@@ -6,34 +6,40 @@ use tempfile::TempDir;
 
 use super::Placement;
 use crate::engine::{self, BackendRecord, Origin};
-use crate::error::{Context, Result};
+use crate::error::{Context, Kind, Result};
 use crate::hcl::Value;
+use crate::model::ServerId;
 use crate::pg::{SHARED_LOGIN, schema};
-use crate::repo::checks;
-use crate::stack::{Files, Pg, STATE_FILE, Stack, Target, backend};
+use crate::repo::{WRITING, checks};
+use crate::stack::{Files, Pg, STATE_FILE, Target, backend};
 use crate::{env, fs};
 
 /// Gives the engine the database login, and the session with Vault.
 pub(super) fn pass_login(placement: &Placement<'_>, command: &mut Command) -> Result<()> {
-    let repo = placement.repo;
-    let own = placement.own.as_ref().and_then(|own| own.stack.as_deref());
-    let own_server = own.and_then(Stack::pg).map(|pg| &pg.server);
-    // The shared password must not reach a stack's own server.
-    if own_server.is_some_and(|server| !server.is_shared()) {
-        if env::var(SHARED_LOGIN).is_some() {
-            command
-                .env_remove("PGUSER")
-                .env_remove("PGPASSWORD")
-                .env_remove(SHARED_LOGIN);
-        }
-        return Ok(());
+    let (repo, servers) = (placement.repo, Vec::from_iter(&placement.servers));
+    let takes_login =
+        |server: &&ServerId| server.is_shared() || repo.databases.takes_shared_login(server);
+    // The shared password must not reach another server.
+    if env::var(SHARED_LOGIN).is_some() && !servers.is_empty() && !servers.iter().any(takes_login) {
+        command
+            .env_remove("PGUSER")
+            .env_remove("PGPASSWORD")
+            .env_remove(SHARED_LOGIN);
     }
-    let read = placement
-        .reads
-        .iter()
-        .filter_map(|read| read.stack.as_deref());
-    let stacks: Vec<_> = own.into_iter().chain(read).collect();
-    let variables = checks::variables(repo, &stacks)?;
+    let own = placement.own.as_ref().and_then(|own| own.address.as_row());
+    let own_server = own
+        .map(|row| &row.server)
+        .filter(|server| server.is_shared());
+    let variables = match checks::variables_of_servers(repo, &servers) {
+        // Tier 0 must run with Vault down, and its engine says for itself what it cannot read.
+        Err(error)
+            if own_server.is_none()
+                && (error.kind == Kind::Unavailable || servers.iter().all(takes_login)) =>
+        {
+            checks::variables_of_servers(repo, &[])?
+        }
+        variables => variables?,
+    };
     command.envs(variables.iter().map(|(name, value)| (name, value.expose())));
     // For an empty `conn_str`, OpenTofu does not look at `PG_CONN_STR`.
     if let Some(server) = own_server
@@ -51,13 +57,15 @@ pub(super) fn skip_creation(
     has_state: bool,
     command: &mut Command,
 ) -> Result<()> {
-    if !has_state
-        && !schema::catalog(&*placement.repo.databases.server(&pg.server)?, &pg.table)?.table
-    {
-        return Ok(());
-    }
-    for object in ["SCHEMA", "TABLE", "INDEX"] {
-        command.env(format!("PG_SKIP_{object}_CREATION"), "true");
+    let server = placement.repo.databases.server(&pg.server)?;
+    let exists = has_state || schema::catalog(&server, &pg.table)?.table;
+    for name in ["SCHEMA", "TABLE", "INDEX"].map(|object| format!("PG_SKIP_{object}_CREATION")) {
+        if exists {
+            command.env(name, "true");
+        } else if env::var(WRITING).is_some() {
+            // A provisioner's call has inherited it from the call above.
+            command.env_remove(name);
+        }
     }
     Ok(())
 }
@@ -87,7 +95,7 @@ pub(super) fn update_record(
             BackendRecord::remove(&call.data_dir())?
         }
         Origin::Block if is_outdated || would_move => {
-            BackendRecord::write(&call.data_dir(), &in_use.block)?;
+            BackendRecord::write(&call.data_dir(), &in_use.block, in_use.has_overrides)?;
             if call.flags.is_on("reconfigure") {
                 command.arg("-reconfigure=false");
             }
@@ -136,7 +144,7 @@ pub(super) fn redirect(own: &Target, command: &mut Command) -> Result<Option<Tem
         &module.to_string(),
         fs::PRIVATE,
     )?;
-    BackendRecord::write(&dir.join(".terraform"), &block)?;
+    BackendRecord::write(&dir.join(".terraform"), &block, false)?;
     command
         .current_dir(dir)
         .env_remove("TF_DATA_DIR")

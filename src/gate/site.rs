@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::unplaced;
-use crate::engine::{Call, ROOT};
+use crate::engine::{BackendRecord, Call, ROOT};
 use crate::error::{Result, error};
 use crate::git::Git;
 use crate::hcl::CONFIG_NAMES;
 use crate::model::Address;
 use crate::repo::{Repo, marked_root, stacks};
-use crate::stack::{CACHE, cache_name};
+use crate::stack::{CACHE, Files, STATE_FILE, cache_name};
 use crate::{env, fs};
 
 /// How Terragrunt names the work trees of `--filter-affected`.
@@ -27,6 +27,8 @@ pub struct Site {
 
 pub struct Cache {
     pub dir: PathBuf,
+    /// Where it has put the unit's source, which may be a whole tree.
+    pub download: Option<PathBuf>,
     /// The hash of the unit's path. A folder that is made only to read a dependency's outputs has none.
     unit: Option<String>,
     /// Whether it lies in its unit's folder.
@@ -40,8 +42,8 @@ struct Twin {
 }
 
 impl Site {
-    /// `None` outside the repositories that tgstate looks after.
-    pub fn of(call: &Call) -> Result<Option<Self>> {
+    /// `None` outside the repositories that tgstate looks after. Only a hook is told its `unit`.
+    pub fn of(call: &Call, unit: Option<&Path>) -> Result<Option<Self>> {
         let mut site = Self {
             root: PathBuf::new(),
             dir: call.dir.clone(),
@@ -54,23 +56,43 @@ impl Site {
             Err(_) if marked_root(start).is_none() => return Ok(None),
             start => start?,
         };
-        let is_detached = site.cache.as_ref().is_some_and(|cache| !cache.is_in_unit);
-        let given = env::var(ROOT).map(Path::new);
-        let mut root = marked_root(&start)
-            .or(given.filter(|root| holds(root, &start)))
-            .map(Path::to_owned);
-        if is_detached && env::raw(ROOT).is_some() {
-            root = given.map(Path::to_owned).or(root);
-        } else if is_detached {
-            root = root
-                .or_else(|| Some(marked_root(&fs::resolve(env::var("PWD")?.as_ref()))?.to_owned()));
-        }
-        let Some(root) = root else { return Ok(None) };
+        let Some(root) = site.find_root(call, &start, unit) else {
+            return Ok(None);
+        };
         (site.root, site.dir) = (root, site.real(&call.dir)?);
         if let Some(cache) = &mut site.cache {
             cache.dir = start;
         }
         Ok(Some(site))
+    }
+
+    /// A cache outside the repository does not lead back to it, but the state's path or a variable may.
+    fn find_root(&self, call: &Call, start: &Path, unit: Option<&Path>) -> Option<PathBuf> {
+        let marked =
+            |path: &Path| Some(marked_root(&fs::resolve(&self.real(path).ok()?))?.to_owned());
+        let by_state = || marked(&BackendRecord::read(&call.data_dir())?.path(&call.dir));
+        let given = env::var(ROOT).map(PathBuf::from);
+        if self.cache.as_ref().is_none_or(|cache| cache.is_in_unit) {
+            let given = given.filter(|root| holds(root, start));
+            return marked_root(start)
+                .map(Path::to_owned)
+                .or(given)
+                .or_else(by_state);
+        }
+        // The gate's `terragrunt` sets the variable to nothing where it is sent out of the user's repository.
+        let by_shell = || match env::raw(ROOT) {
+            Some(_) => None,
+            None => marked(env::var("PWD")?.as_ref()),
+        };
+        unit.and_then(marked)
+            .or_else(by_state)
+            .or(given)
+            .or_else(|| marked(start))
+            .or_else(by_shell)
+    }
+
+    pub fn holds(&self, dir: &Path) -> bool {
+        holds(&self.root, dir)
     }
 
     /// The path in the real work tree, for one that may lie in a temporary one.
@@ -170,6 +192,13 @@ fn holds(root: &Path, dir: &Path) -> bool {
     dir.starts_with(root) && !between.any(|dir| dir.join(".git").exists())
 }
 
+/// Whether the user has gone to a folder, or has a state in it. Terragrunt leaves `PWD` as it was, and gives no `-chdir`.
+fn is_users(dir: &Path) -> bool {
+    let is_it = |other: &Path| fs::resolve(other) == dir;
+    let has_gone = env::var("PWD").is_some_and(|pwd| is_it(pwd.as_ref())) || !is_it(".".as_ref());
+    has_gone || Files::beside(dir.join(STATE_FILE)).exist()
+}
+
 impl Cache {
     /// A working folder is `CACHE/HASH/HASH`, or one below that. One for outputs alone is `CACHE/DIGITS`.
     fn around(call: &Call) -> Option<Self> {
@@ -190,7 +219,9 @@ impl Cache {
             .is_ok_and(|number| number > 9999);
         let (dir, unit) = match download.map(fs::parent) {
             Some(of_unit) => (fs::parent(of_unit), Some(fs::name(of_unit).into())),
-            None if reads_outputs && is_random => (fs::parent(&call.dir), None),
+            None if reads_outputs && is_random && !is_users(&call.dir) => {
+                (fs::parent(&call.dir), None)
+            }
             None => return None,
         };
         let has_config = || {
@@ -202,6 +233,7 @@ impl Cache {
             dir.ends_with(CACHE) && env::var("TG_DOWNLOAD_DIR").is_none() && has_config();
         Some(Self {
             dir: dir.to_owned(),
+            download: download.map(Path::to_owned),
             unit,
             is_in_unit,
         })

@@ -191,7 +191,14 @@ impl Health<'_> {
             self.refuse(Problem::Leftover, message, hint);
         } else if copy.version().is_some() || self.facts.engine_backup.is_none() {
             let message = format!("the state in {address} is not migrated");
-            self.refuse(Problem::Unmigrated, message, migrate);
+            let mut hint = migrate;
+            // A path or schema that a variable picks looks the same as one that was edited.
+            if self.facts.ledger.is_some()
+                && address.is_remote() == self.facts.copies[0].address.is_remote()
+            {
+                hint += " to move it; for a second state beside it, use the engine's `init -backend-config` instead";
+            }
+            self.refuse(Problem::Unmigrated, message, hint);
         }
     }
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::{Outcome, Repo, Report};
+use crate::backend::Variables;
 use crate::env::{self, Secret};
 use crate::error::Result;
-use crate::model::shared_refusal;
+use crate::model::{ServerId, shared_refusal};
 use crate::pg::Server;
 use crate::stack::{Stack, Target};
 use crate::vault::auth;
@@ -96,8 +97,13 @@ fn connects(server: &Server, report: &mut Report) -> bool {
 }
 
 /// The variables that let another program use these stacks, and this one's Vault session.
-pub fn variables(repo: &Repo, stacks: &[&Stack]) -> Result<Vec<(&'static str, Secret)>> {
-    let database = repo.databases.variables(stacks)?;
+pub fn variables(repo: &Repo, stacks: &[&Stack]) -> Result<Variables> {
+    let servers = stacks.iter().filter_map(|stack| Some(&stack.pg()?.server));
+    variables_of_servers(repo, &Vec::from_iter(servers))
+}
+
+pub fn variables_of_servers(repo: &Repo, servers: &[&ServerId]) -> Result<Variables> {
+    let database = repo.databases.variables(servers)?;
     let address = env::var("VAULT_ADDR").or(repo.config.vault.address.as_deref());
     let mut variables = Vec::from_iter(address.map(|address| ("VAULT_ADDR", Secret::new(address))));
     variables.extend(auth::login_token(&repo.vault).map(|token| ("VAULT_TOKEN", token)));

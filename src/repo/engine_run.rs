@@ -2,7 +2,7 @@
 //!
 //! No transaction is open meanwhile, since the engine needs the file's lock.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::loan::Loan;
@@ -17,10 +17,13 @@ use crate::pg::schema;
 use crate::stack::Target;
 use crate::state::LineageSerial;
 use crate::vault::Latest;
-use crate::{engine, env, fs};
+use crate::{engine, env};
 
 /// Tells the later steps of a pipeline that `bootstrap` has prepared them.
 pub const BOOTSTRAPPED: &str = "TGSTATE_BOOTSTRAPPED";
+
+/// Tells the calls below an engine that may write which plaintext is that engine's.
+pub const WRITING: &str = "TGSTATE_WRITING";
 
 /// What a command does with a state.
 #[derive(Clone, Copy, PartialEq)]
@@ -94,10 +97,8 @@ impl<'a> EngineRun<'a> {
             return Ok(());
         }
         // A provisioner reads the state that the engine above it is writing, as it is.
-        let is_nested = || repo.checkout.is_locked_above(&repo.stack_dir(target));
         if self.access != Access::Write
-            && is_nested()
-            && fs::state_holder(&target.plaintext).is_some()
+            && env::var(WRITING).is_some_and(|file| target.plaintext == Path::new(file))
         {
             self.storing = Storing::LeftToCallAbove;
             return Ok(());

@@ -7,6 +7,7 @@ use super::former::{self, Reach};
 use super::{Reader, Repo, ancestry, orphans, recorded};
 use crate::checkout::short_hash;
 use crate::error::{Problem, Result, error};
+use crate::hcl::GENERATED;
 use crate::model::{Address, Facts, Found, Purpose, Role, StateId, blocks, first_blocking, health};
 use crate::records::ledger;
 use crate::stack::Target;
@@ -253,7 +254,11 @@ pub fn check_reaches_git(repo: &Repo, target: &Target) -> Result<()> {
         );
         return Err(error.refused(Problem::Ignored).hint(hint));
     }
-    repo.checkout.check_not_ignored(&file, "*.enc")?;
+    let mut reaches_git = repo.checkout.check_not_ignored(&file, "*.enc");
+    if file.iter().any(|name| name == GENERATED) {
+        reaches_git = reaches_git.map_err(|error| error.hint("run `tgstate init`, which adds an exception for a state outside the generated folder"));
+    }
+    reaches_git?;
     repo.checkout
         .check_not_ignored(&repo.ledger.path, ledger::FILE)
 }

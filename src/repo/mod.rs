@@ -31,7 +31,7 @@ use std::time::Duration;
 pub use ancestry::{HISTORY_DEPTH, Strictness, add_origin, contains, judge, trace};
 pub use archive::Archive;
 pub use commit::{UPDATE, commit};
-pub use engine_run::{Access, BOOTSTRAPPED, EngineRun};
+pub use engine_run::{Access, BOOTSTRAPPED, EngineRun, WRITING};
 pub use gather::{check, errored, gather, rescued_file};
 pub use history::history;
 pub use loan::Loan;

@@ -34,9 +34,33 @@ pub fn stranded(repo: &Repo) -> Result<Arc<[String]>> {
     let find = || {
         let (ledger, mut gone) = (repo.ledger.saved()?, repo.owners()?.gone.clone());
         gone.retain(|path| ledger::of_stack(&ledger, path).any(manages_something));
+        gone.extend(unrecorded_paths(repo)?);
         Ok(gone.into_iter().collect())
     };
     repo.known.stranded.get_or_init(find).clone()
+}
+
+/// The paths that are no stacks and have no entry, while an encrypted state with resources lies where theirs would.
+fn unrecorded_paths(repo: &Repo) -> Result<Vec<String>> {
+    let (ledger, mut paths) = (repo.ledger.saved()?, Vec::new());
+    for (file, _) in unclaimed_files(repo)? {
+        let Some(path) = file
+            .strip_suffix(".enc")
+            .and_then(|file| repo.config.stack_of_local_state(file))
+        else {
+            continue;
+        };
+        let is_unknown =
+            |state: &Version| ledger.values().all(|entry| entry.lineage != state.lineage);
+        let state = repo.encryption.open_file(&repo.checkout.path(&file));
+        if !repo.checkout.path(&path).exists()
+            && !repo.checkout.leaves_out(&repo.checkout.path(&path))?
+            && state.is_ok_and(|it| it.has_objects() && is_unknown(&it))
+        {
+            paths.push(path);
+        }
+    }
+    Ok(paths)
 }
 
 /// A file may have gone with its stack's folder, and then this clone or git still has it.

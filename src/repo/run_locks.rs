@@ -22,14 +22,17 @@ pub struct RunLocks<'a> {
 }
 
 impl<'a> RunLocks<'a> {
+    pub fn none(repo: &'a Repo) -> Self {
+        Self {
+            repo,
+            held: Vec::new(),
+            written: Vec::new(),
+        }
+    }
+
     /// Takes the locks of the Tier 0 stacks, in one order for all.
     pub fn take(repo: &'a Repo, mut wanted: Vec<(&Target, Access)>) -> Result<Self> {
-        let (held, written) = Default::default();
-        let mut locks = Self {
-            repo,
-            held,
-            written,
-        };
+        let mut locks = Self::none(repo);
         wanted.retain(|(target, _)| !target.address.is_remote());
         wanted.sort_by_key(|(target, _)| &target.id);
         for (target, access) in wanted {
@@ -81,8 +84,10 @@ impl<'a> RunLocks<'a> {
     }
 
     /// A writer that was killed has lost the stack's lock, while its command may go on.
-    fn check_no_orphan(&self, stack: &str) -> Result<()> {
-        let locks = self.repo.checkout.inherited_locks()?;
+    pub fn check_no_orphan(&self, stack: &str) -> Result<()> {
+        let Some(locks) = self.repo.checkout.inherited_locks_if_any() else {
+            return Ok(());
+        };
         let is_held = |pid| locks.is_held_by_others(&self.name(stack, pid));
         if !is_held(None) || env::parents().map(Some).any(is_held) {
             return Ok(());

@@ -282,3 +282,41 @@ fn only_the_named_workspace_is_decrypted() {
     );
     world.made_once("");
 }
+
+#[test]
+fn the_shared_password_goes_to_the_shared_server_alone() {
+    let world = World::gated(&["reader"], &["derived"]);
+    let url = world.env["PG_CONN_STR"].replace('@', &format!(":{}@", world.env["PGPASSWORD"]));
+    let world = world.with("PG_CONN_STR", url).without("PGPASSWORD");
+    world.sql(&format!("CREATE DATABASE {0}_2 OWNER {0}", world.name));
+    let root = world.read("root.hcl").replace(
+        "get_env(\"PG_CONN_STR\", \"\")",
+        "replace(get_env(\"PG_CONN_STR\"), \"?\", \"_2?\")",
+    );
+    world.write("root.hcl", root);
+    world.stack("derived").sh(&format!("{APPLY}; {PLAN}"));
+
+    let other = format!("postgres://u@127.0.0.1:{}/d", free_port());
+    world.write("stacks/reader/read.tf", format!("data \"terraform_remote_state\" \"s\" {{\n  backend = \"pg\"\n  config = {{ conn_str = \"{other}\" }}\n}}\n"));
+    world.write("../home/bin/tofu", "#!/bin/sh\ntest \"$1\" != plan || echo \"password: [$PGPASSWORD]\"\nexec \"$REAL\" \"$@\"\n");
+    let plan = format!(
+        "chmod +x ~/bin/tofu; REAL=$(PATH=$UNGATED command -v tofu) TG_TF_PATH=~/bin/tofu {PLAN}"
+    );
+    world.stack("reader").expect(1, &plan, &["password: []"]);
+    world.stack("derived").expect(0, &plan, &["password: [pw-"]);
+}
+
+#[test]
+fn a_dependency_is_read_on_the_present_connection_and_a_provisioner_may_read_its_own_state() {
+    let world = World::gated(&["app"], &["net"]);
+    world.depend("app", "net");
+    let (port, _) = relay(POSTGRES.port, std::time::Duration::ZERO, |_| After::GoOn);
+    world.via(port).stack("net").sh(APPLY);
+    world.sh(&format!("sed -i 's/:{port}/:{}/' stacks/net/.terragrunt-cache/*/*/{{backend.tf,.terraform/terraform.tfstate}}", free_port()));
+    world.write("stacks/app/own.tf", "resource \"terraform_data\" \"own\" {\n  provisioner \"local-exec\" {\n    command = \"tofu output\"\n  }\n}\n");
+    world
+        .with("TG_LOCK_TIMEOUT", "0")
+        .stack("app")
+        .expect(0, APPLY, &["seen = \"real\""]);
+    world.made_once("app.a net.a");
+}

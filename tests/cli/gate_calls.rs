@@ -304,3 +304,92 @@ fn a_state_that_the_engine_could_not_store_is_found_from_any_download_folder() {
     moved.stack("a").sh(PLAN);
     world.made_once("a.a a.b");
 }
+
+#[test]
+fn a_download_folder_elsewhere_is_no_way_around_the_gate_or_the_guard() {
+    let world = World::gated(&["a"], &[]);
+    world.stack("a").sh(APPLY);
+    let above = world
+        .at("..")
+        .with("TG_DOWNLOAD_DIR", world.home.join("downloads").display());
+    let apply = format!("{APPLY} --working-dir repo/stacks/a");
+    above.ungated().expect(3, &apply, &["outside the gate"]);
+    above.sh(&format!(
+        "$(PATH=$UNGATED command -v terragrunt) {}",
+        &apply["terragrunt".len()..]
+    ));
+    above.sh(
+        "rm -r ~/downloads; TG_TF_PATH=$(PATH=$UNGATED command -v tofu) terragrunt run --all -- apply -auto-approve",
+    );
+    world.made_once("a.a");
+}
+
+#[test]
+fn a_folder_that_is_left_alone_cannot_take_an_encrypted_state_for_an_empty_one() {
+    let world = World::gated(&["a"], &[]);
+    world.stack("a").sh(APPLY);
+    let backend = format!(
+        "backend \"local\" {{\n path = \"{}/{}\"\n }}",
+        world.dir.display(),
+        plain("a")
+    );
+    world.sh(
+        "git init -q nested; echo ignored/ >>.gitignore; echo 'exclude: [stacks/a]' >.tgstate.yaml",
+    );
+    for dir in ["nested", "ignored", "../outside"] {
+        world.module(dir, &backend).expect(
+            3,
+            "tofu init; tofu apply -auto-approve",
+            &["is no stack"],
+        );
+    }
+    for user in [world.ungated(), world.clone()] {
+        user.stack("a").expect(3, APPLY, &["`exclude`"]);
+    }
+    world.made_once("a.a");
+}
+
+#[test]
+fn another_backend_does_not_start_empty_beside_the_state_that_it_follows() {
+    let world = World::gated(&[], &[]);
+    world.module("m", "").sh("tofu apply -auto-approve");
+    let module = world.module("m", "backend \"inmem\" {}");
+    module.expect(3, "tofu init -migrate-state", &["tgstate migrate"]);
+    let said = module.expect(3, "tofu init", &["the backend is now inmem"]);
+    world.follow(&said, "retire");
+    module.sh("tofu init");
+    world.made_once("m.a");
+}
+
+#[test]
+fn a_rename_is_noticed_in_a_repository_whose_ledger_is_still_empty() {
+    let world = World::gated(&["a", "b"], &[]);
+    world.stack("a").sh(APPLY);
+    world.sh("rm -r .tgstate.ledger.yaml .git/tgstate stacks/b; mv stacks/a stacks/b");
+    let said = world.stack("b").expect(3, APPLY, &["stacks/a"]);
+    world.follow(&said, "migrate");
+    world.stack("b").sh(APPLY);
+    world.made_once("a.a");
+}
+
+#[test]
+fn a_source_that_copies_the_whole_tree_leaves_no_state_in_the_cache() {
+    let world = World::gated(&["a", "b"], &[]);
+    world.stack("a").sh(APPLY);
+    world.sh("mv stacks/b/main.tf ../main.tf; mkdir module; mv ../main.tf module; echo 'terraform { source = \"../..//module\" }' >>stacks/b/terragrunt.hcl");
+    world.sh(&format!(
+        "tgstate run -- sh -c 'cd stacks/b; {APPLY}; {PLAN}'"
+    ));
+    world.made_once("a.a b.a");
+}
+
+#[test]
+fn a_split_into_a_new_stack_a_numbered_folder_and_an_encrypted_plan_all_work() {
+    let world = World::gated(&[], &[]);
+    let (from, to) = (world.module("20240", ""), world.module("to", ""));
+    from.sh("tofu apply -auto-approve; tofu output; tofu show terraform.tfstate | grep -c terraform_data.a");
+    from.sh("tofu state mv -state-out=../to/terraform.tfstate terraform_data.a terraform_data.a");
+    to.write("plan.tf", "terraform {\n encryption {\n key_provider \"pbkdf2\" \"k\" {\n passphrase = \"sixteen characters\"\n }\n method \"aes_gcm\" \"m\" {\n keys = key_provider.pbkdf2.k\n }\n plan {\n method = method.aes_gcm.m\n }\n }\n}\n");
+    to.expect(0, "tofu plan -out ~/plan; tofu apply ~/plan", &["0 added"]);
+    world.made_once("20240.a");
+}

@@ -29,6 +29,7 @@ fn the_lock_stands_while_an_engine_outlives_its_gate_and_the_next_call_stores_it
     for user in [&unit, &other] {
         user.expect(4, &at_once, &["is locked by"]);
     }
+    world.expect(4, "tgstate unlock a --yes", &["is locked by"]);
     world.sh("touch ~/go");
     unit.sh(PLAN);
     assert!(digest(&world.sops("a")).ends_with(":aslow"));

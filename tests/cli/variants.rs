@@ -155,3 +155,56 @@ fn the_variables_of_opentofu_select_a_state() {
     assert_eq!(names(&world, "verify"), "-:ok path=qa.tfstate:ok");
     world.made_once("app.a qa.a");
 }
+
+#[test]
+fn a_failed_init_never_leaves_the_folder_on_a_state_that_was_not_asked_for() {
+    let world = World::gated(&[], &[]);
+    let app = world.module("app", "backend \"local\" {\n path = \"prod.tfstate\"\n }");
+    app.sh("tofu init; tofu apply -auto-approve; for env in stage qa; do tofu init -reconfigure -backend-config=path=$env.tfstate; tofu apply -auto-approve -var env=$env; done");
+    app.expect(
+        1,
+        "tofu init -reconfigure -backend-config=path=stage.tfstate -no-such-flag",
+        &[],
+    );
+    app.expect(1, "tofu destroy -auto-approve", &["init"]);
+    assert_eq!(
+        app.sh("tofu init -reconfigure >/dev/null; tofu state list"),
+        "terraform_data.a"
+    );
+}
+
+#[test]
+fn variants_follow_a_rename_and_one_that_is_destroyed_can_be_retired() {
+    for (kind, setting) in [
+        ("local", "path=ENV.tfstate"),
+        ("local", "path=../state/ENV.tfstate"),
+        ("pg", "schema_name=ENV"),
+    ] {
+        let world = World::gated(&[], &[]).database();
+        world.module("app", &format!("backend \"{kind}\" {{}}"));
+        let run = |dir: &str, env: &str, verb: &str| {
+            let setting = setting.replace("ENV", env);
+            world.at(dir).sh(&format!("tofu init -reconfigure -backend-config={setting}; tofu {verb} -auto-approve -var env={env}"));
+        };
+        ["qa", "prod"]
+            .iter()
+            .for_each(|env| run("app", env, "apply"));
+        world.sh("mv app web; tgstate migrate web --from app; tgstate verify");
+        ["prod", "qa"]
+            .iter()
+            .for_each(|env| run("web", env, "apply"));
+        let retire = format!(
+            "tgstate retire web@{}",
+            setting.replace("ENV", "qa").replace('/', "%2F")
+        );
+        world.expect(3, &retire, &["destroy"]);
+        run("web", "qa", "destroy");
+        world.sh(&format!("{retire}; rm -r web/.terraform"));
+        assert_eq!(
+            names(&world, "verify").matches(":ok").count(),
+            1,
+            "{setting}"
+        );
+        world.made_once("prod.a qa.a");
+    }
+}

@@ -15,7 +15,7 @@ before_hook "tgstate_guard" {
   commands = get_env("TGSTATE_GUARD", "") == "off" ? [] : [
     "apply", "console", "destroy", "import", "output", "plan", "refresh", "show", "state", "taint", "untaint", "workspace",
   ]
-  execute = concat(["tgstate", "guard", "--"], get_terraform_cli_args())
+  execute = concat(["tgstate", "guard", "--unit", get_terragrunt_dir(), "--"], get_terraform_cli_args())
 }"#;
 
 pub fn add(repo: &Repo, report: &mut Report) -> Result<()> {

@@ -49,31 +49,37 @@ pub fn run(args: &Args) -> Result<Report> {
         args.stacks.require_named("--discard-source")?;
     }
     // A state goes where the next `init` will look for it.
-    let mut selection = args.stacks.select_with(repo, engine::init_overrides())?;
-    let mut from = None;
-    if let Some(text) = &args.from {
-        let name = sources::parse_from(&selection, text)?;
-        selection.renamed_from = sources::former_path(repo, &name)?;
-        (from, selection.named) = (Some(name), true);
+    let selection = args.stacks.select_with(repo, engine::init_overrides())?;
+    let has_rows = selection.stacks.iter().any(|stack| stack.pg().is_some());
+    let mut report = Report::saving(repo, Vec::new());
+    for (mut selection, text) in sources::with_variants(selection, args)? {
+        let mut from = None;
+        if let Some(text) = &text {
+            let name = sources::parse_from(&selection, text)?;
+            selection.renamed_from = sources::former_path(repo, &name)?;
+            (from, selection.named) = (Some(name), true);
+        }
+        let migration = Migration {
+            repo,
+            args,
+            selection,
+            accept,
+            from,
+        };
+        let part = migration
+            .selection
+            .each_stack(|default| migration.migrate_stack(default));
+        report.stacks.extend(part.stacks);
+        report.errors.extend(part.errors);
     }
-    let migration = Migration {
-        repo,
-        args,
-        selection,
-        accept,
-        from,
-    };
-    let migrate = |default: &Target| migration.migrate_stack(default);
-    let mut report = migration.selection.each_stack(migrate);
-
     if let Some(from) = &args.from
         && report.all_are(&[Outcome::New])
     {
         report.errors.push(sources::no_state_under(from));
     }
     let is_idle = report.all_are(&[Outcome::Same, Outcome::New, Outcome::Skipped]);
-    let mut stacks = migration.selection.stacks.iter();
-    if is_idle && args.from.is_none() && stacks.all(|stack| stack.pg().is_none()) {
+
+    if is_idle && args.from.is_none() && !has_rows {
         warning!("no stack here selects the pg backend in its HCL, so nothing moves to PostgreSQL");
     }
     if !is_idle
@@ -132,7 +138,7 @@ impl Migration<'_> {
         let Some(stack) = targets.first().and_then(|target| target.stack.as_ref()) else {
             return Ok(());
         };
-        BackendRecord::remove_outdated(stack, &stack.working_dirs()?, None)
+        BackendRecord::remove_outdated(stack, &stack.working_dirs()?)
     }
 
     fn migrate_state(&self, target: &Target, entry: &mut Entry) -> Result<()> {

@@ -3,16 +3,71 @@
 use std::cmp::Reverse;
 use std::path::Path;
 
-use super::Migration;
+use indexmap::IndexSet;
+
+use super::{Args, Migration};
 use crate::error::{Error, Problem, Result, error};
-use crate::fs;
-use crate::model::{Address, Role, StateCopy, StateId, Version, refusal};
+use crate::model::{Address, Role, StateCopy, StateId, Version, refusal, split_variant};
 use crate::pg::schema;
 use crate::records::ledger;
 use crate::repo::former::{self, Reach};
 use crate::repo::{Claim, Reader, Repo, Selection, StateName, Strictness, judge, recorded, stacks};
 use crate::stack::{Files, Target};
 use crate::state::{Relation, Verdict};
+use crate::{engine, fs};
+
+/// What to migrate, each part with its `--from`. After a rename, each variant of the old folder goes to its namesake.
+pub fn with_variants<'a>(
+    selection: Selection<'a>,
+    args: &Args,
+) -> Result<Vec<(Selection<'a>, Option<String>)>> {
+    let (repo, stacks) = (selection.repo, &args.stacks);
+    let is_picked = stacks
+        .patterns
+        .iter()
+        .any(|it| split_variant(it).1.is_some())
+        || !stacks.backend_config.is_empty()
+        || !engine::init_overrides().is_empty();
+    let from = args
+        .from
+        .as_ref()
+        .map(|text| StateName::parse(repo, text, None))
+        .transpose()?;
+    let (Some(StateName::Stack(from)), Some(first), false) =
+        (from, selection.stacks.first(), is_picked)
+    else {
+        return Ok(vec![(selection, args.from.clone())]);
+    };
+    let (ledger, (old_folder, variant)) = (repo.ledger.saved()?, split_variant(&from));
+    let old = ledger::of_folder(&ledger, old_folder).map(|(id, _)| &id.stack);
+    let old: IndexSet<_> = old
+        .filter(|path| variant.is_none() || **path == from)
+        .collect();
+    if old.iter().all(|path| *path == old_folder)
+        || selection.stacks.iter().any(|stack| stack.dir != first.dir)
+    {
+        return Ok(vec![(selection, args.from.clone())]);
+    }
+    let mut parts = Vec::new();
+    for path in old {
+        let new = first.folder().to_owned() + &path[old_folder.len()..];
+        let Some(stack) = stacks::at_path(repo, &new, true)? else {
+            let hint = format!(
+                "run `tgstate migrate {} --from {} --backend-config KEY=VALUE`",
+                shell_words::quote(first.folder()),
+                shell_words::quote(path)
+            );
+            return Err(error!(
+                "the backend is now of another kind, so nothing says where {path} is to go"
+            )
+            .hint(hint));
+        };
+        let mut part = Selection::new(repo, vec![stack]);
+        part.workspace.clone_from(&selection.workspace);
+        parts.push((part, Some(path.clone())));
+    }
+    Ok(parts)
+}
 
 /// Reads `--from`, and fails unless there is or was such a state.
 pub fn parse_from(selection: &Selection<'_>, text: &str) -> Result<StateName> {
