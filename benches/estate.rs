@@ -451,9 +451,10 @@ impl Bench {
             let links = world.sh("tgstate activate --path");
             let mut add = |name, world: &World, verb: &str| {
                 let unit = world.at("stacks/s52");
-                let dir = unit.sh(
-                    "tgstate -q run -- terragrunt init >/dev/null 2>&1; echo .terragrunt-cache/*/*",
-                );
+                // The state's provider does not exist, so `init` gets only as far as the backend, and asks no registry.
+                let init =
+                    "tgstate -q run -- terragrunt init -plugin-dir ~/idle >/dev/null 2>&1 || true";
+                let dir = unit.sh(&format!("{init}; dirname .terragrunt-cache/*/*/.terraform"));
                 let path = format!("{}/idle:{}", world.home.display(), world.env["PATH"]);
                 let call = |path: String| {
                     let engine = unit.with("PATH", path).at(&dir);
@@ -466,10 +467,16 @@ impl Bench {
             add("nothing to do: `version`", &world, "version");
             add("Tier 0: `plan`", &world, "plan");
             add("Tier 0: `apply`", &world, "apply");
+            world.sh("tgstate -q decrypt");
             let (world, _) = self.tier1(&world, self.postgres.port, "");
             world.sh("tgstate -q migrate");
             add("Tier 1, login from Vault: `plan`", &world, "plan");
             add("Tier 1, login from Vault: `apply`", &world, "apply");
+            add(
+                "a workspace that the ledger lacks: `plan`",
+                &world.with("TF_WORKSPACE", "new"),
+                "plan",
+            );
             figures
         });
         heading(&["The gate adds", "105 stacks", "1,050 stacks"]);

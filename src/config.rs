@@ -117,11 +117,11 @@ impl Config {
         self.local_state.as_ref().unwrap_or(&usual).fill(path)
     }
 
-    /// The other way, where the pattern has the whole path.
-    pub fn stack_of_local_state(&self, file: &str) -> Option<String> {
+    /// What stands before and after the stack's path there, if the pattern has that once.
+    pub fn around_local_state(&self) -> Option<(String, String)> {
         let shape = self.local_state("\0/\0");
         let (before, after) = shape.split_once("\0/\0")?;
-        Some(file.strip_prefix(before)?.strip_suffix(after)?.into())
+        Some((before.into(), after.into()))
     }
 }
 

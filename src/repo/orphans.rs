@@ -1,7 +1,7 @@
 //! Ledger entries, files and rows that no stack claims.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::former::{self, Reach};
@@ -42,24 +42,48 @@ pub fn stranded(repo: &Repo) -> Result<Arc<[String]>> {
 
 /// The paths that are no stacks and have no entry, while an encrypted state with resources lies where theirs would.
 fn unrecorded_paths(repo: &Repo) -> Result<Vec<String>> {
-    let (ledger, mut paths) = (repo.ledger.saved()?, Vec::new());
-    for (file, _) in unclaimed_files(repo)? {
-        let Some(path) = file
-            .strip_suffix(".enc")
-            .and_then(|file| repo.config.stack_of_local_state(file))
-        else {
-            continue;
-        };
-        let is_unknown =
-            |state: &Version| ledger.values().all(|entry| entry.lineage != state.lineage);
-        let state = repo.encryption.open_file(&repo.checkout.path(&file));
-        if !repo.checkout.path(&path).exists()
-            && !repo.checkout.leaves_out(&repo.checkout.path(&path))?
-            && state.is_ok_and(|it| it.has_objects() && is_unknown(&it))
-        {
-            paths.push(path);
-        }
+    let (checkout, mut paths) = (&repo.checkout, Vec::new());
+    let Some((before, after)) = repo.config.around_local_state() else {
+        return Ok(paths);
+    };
+    let (top, after) = (checkout.path(&before), after + ".enc");
+    if top == checkout.root || !top.is_dir() {
+        return Ok(paths);
     }
+    repo.finder.walk(&top, &mut |_, entries| {
+        let path_of = |file: &PathBuf| {
+            Some(
+                checkout
+                    .show(file)
+                    .strip_prefix(&before)?
+                    .strip_suffix(&after)?
+                    .to_owned(),
+            )
+        };
+        paths.extend(
+            entries
+                .iter()
+                .filter_map(path_of)
+                .filter(|path| !checkout.path(path).exists()),
+        );
+        true
+    })?;
+    if paths.is_empty() {
+        return Ok(paths);
+    }
+    let (ledger, unclaimed) = (repo.ledger.saved()?, unclaimed_files(repo)?);
+    let is_unknown = |state: Version| {
+        state.has_objects() && ledger.values().all(|it| it.lineage != state.lineage)
+    };
+    paths.retain(|path| {
+        let file = format!("{before}{path}{after}");
+        unclaimed.iter().any(|(name, _)| *name == file)
+            && checkout.leaves_out(&checkout.path(path)) == Ok(false)
+            && repo
+                .encryption
+                .open_file(&checkout.path(&file))
+                .is_ok_and(is_unknown)
+    });
     Ok(paths)
 }
 
