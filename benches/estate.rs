@@ -29,6 +29,13 @@ const NO_ENC: &str = "rm -rf .git/tgstate .tgstate.ledger.yaml; find state -name
 const NO_PLAIN: &str = "rm -rf .git/tgstate; find state -name '*.tfstate' -delete";
 /// The values in a state of 470 MB.
 const HUGE: usize = 2_560_000;
+/// Changes one value in place, and raises the serial. Outside the gate it finds no plaintext, and works on a spare one.
+const BUSY_ENGINE: &str = r#"#!/bin/bash
+test -e "$STATE" || STATE=~/spare
+next=${EPOCHREALTIME/./}
+sed "0,/\"serial\": [0-9]*/s//\"serial\": $next/; 0,/\"schema_version\": [0-9]*/s//\"schema_version\": $next/" "$STATE" >~/next
+cat ~/next >"$STATE"
+"#;
 const CALLS: f64 = 20.0;
 const SOPS: &str = "sops --input-type json --output-type json";
 const EMPTY_DATABASE: &str = "psql -q \"${ADMIN%/*}/postgres\" -c \"DROP DATABASE $NAME (FORCE)\" -c \"CREATE DATABASE $NAME OWNER $NAME\" -c CHECKPOINT";
@@ -442,12 +449,17 @@ impl Bench {
         );
     }
 
-    /// What the gate adds to a call, on a median state, with an engine that does nothing.
+    /// What the gate adds to a call, on a median state, with a stand-in for the engine.
     fn gate(&mut self) {
         let [small, large] = [105, 1050].map(|count| {
             let world = self.estate(&estate::sizes(count), None);
             let mut figures = Vec::new();
             world.sh("tgstate -q encrypt --remove; mkdir ~/idle; ln -s /bin/true ~/idle/tofu");
+            world.write("../home/busy/tofu", BUSY_ENGINE);
+            world.sh(&format!(
+                "chmod +x ~/busy/tofu; {SOPS} -d {} >~/spare",
+                enc("s52")
+            ));
             let links = world.sh("tgstate activate --path");
             let mut add = |name, world: &World, verb: &str| {
                 let unit = world.at("stacks/s52");
@@ -455,7 +467,12 @@ impl Bench {
                 let init =
                     "tgstate -q run -- terragrunt init -plugin-dir ~/idle >/dev/null 2>&1 || true";
                 let dir = unit.sh(&format!("{init}; dirname .terragrunt-cache/*/*/.terraform"));
-                let path = format!("{}/idle:{}", world.home.display(), world.env["PATH"]);
+                let engine = if world.env.contains_key("STATE") {
+                    "busy"
+                } else {
+                    "idle"
+                };
+                let path = format!("{}/{engine}:{}", world.home.display(), world.env["PATH"]);
                 let call = |path: String| {
                     let engine = unit.with("PATH", path).at(&dir);
                     // One call is shorter than the noise of starting a shell.
@@ -467,6 +484,11 @@ impl Bench {
             add("nothing to do: `version`", &world, "version");
             add("Tier 0: `plan`", &world, "plan");
             add("Tier 0: `apply`", &world, "apply");
+            add(
+                "Tier 0: `apply` that changes a value",
+                &world.with("STATE", world.dir.join(plain("s52")).display()),
+                "apply",
+            );
             world.sh("tgstate -q decrypt");
             let (world, _) = self.tier1(&world, self.postgres.port, "");
             world.sh("tgstate -q migrate");

@@ -139,7 +139,15 @@ impl Base {
 
     /// Makes a version the base of the plaintext with this inode, from the instant that it is published.
     pub fn prepare(&self, version: &Version, inode: u64) -> Result<()> {
-        self.finish_update()?;
+        let is_same = |base: Header| {
+            base.version_id() == version.version_id()
+                && base.ancestry.ancestors.len() == version.ancestry.ancestors.len()
+        };
+        if self.finish_update()?.is_some_and(is_same)
+            && ciphertext(&self.path).ok().as_deref() == version.ciphertext()
+        {
+            return Ok(());
+        }
         self.write(version, Some(inode))
     }
 

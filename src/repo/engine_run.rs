@@ -17,7 +17,7 @@ use crate::pg::schema;
 use crate::stack::Target;
 use crate::state::LineageSerial;
 use crate::vault::Latest;
-use crate::{engine, env};
+use crate::{engine, env, fs};
 
 /// Tells the later steps of a pipeline that `bootstrap` has prepared them.
 pub const BOOTSTRAPPED: &str = "TGSTATE_BOOTSTRAPPED";
@@ -51,6 +51,8 @@ pub struct EngineRun<'a> {
     /// The rest is how the state looked before the command.
     pub state: Option<LineageSerial>,
     is_empty: bool,
+    /// The encrypted state, which need not be decrypted again while its file is the same. A `run` has too many to hold.
+    stored: Option<Version>,
     /// The engines' backups that are the user's, with their times.
     backups: Vec<(PathBuf, Option<SystemTime>)>,
     /// Who held the row's lock.
@@ -67,6 +69,7 @@ impl<'a> EngineRun<'a> {
             storing: Storing::Here,
             state: None,
             is_empty: true,
+            stored: None,
             backups: Vec::new(),
             holder: None,
         }
@@ -123,6 +126,9 @@ impl<'a> EngineRun<'a> {
         }
         transaction.make_private()?;
         self.remember(&facts);
+        if repo.is_focused {
+            self.stored = stored.cloned();
+        }
         if !loan.is_open() {
             let backups = engine::backups(&target.plaintext)?.into_iter();
             self.backups = backups.map(with_time).collect();
@@ -227,6 +233,14 @@ impl<'a> EngineRun<'a> {
             Transaction::begin(repo, target).map_err(stays)?,
             loan.can_end(),
         );
+        if let Some(stored) = &self.stored
+            && fs::read_text(&target.encrypted_file(), fs::STATE_LIMIT)
+                .is_ok_and(|text| text.as_deref() == stored.ciphertext())
+        {
+            transaction
+                .reader
+                .assume(&target.address, Ok(Found::of(stored.clone())));
+        }
         entry.outcome = Outcome::Same;
         self.store(&mut transaction, ends, entry).map_err(stays)?;
         let is_users = |file: &PathBuf| self.backups.contains(&with_time(file.clone()));
