@@ -1,5 +1,6 @@
 //! The work tree: its root, what git sees of it, and the clone's private folder and locks.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -91,6 +92,16 @@ impl Checkout {
             Some(git) => git.common.join("tgstate"),
             None => self.private_dir(),
         }
+    }
+
+    /// Tells this work tree from any other, also from a copy of it, and outlasts a new host name and a reboot.
+    pub fn identity(&self) -> String {
+        let dir = self.git.as_ref().map_or(&self.root, |git| &git.dir);
+        let made = dir
+            .metadata()
+            .ok()
+            .map(|meta| (meta.ino(), meta.created().ok()));
+        short_hash(&format!("{} {made:?}", self.root.display()), 12)
     }
 
     /// A name for a path that is the same in every work tree of the clone.

@@ -46,6 +46,29 @@ pub fn username() -> String {
     name.unwrap_or_else(|| "unknown".into())
 }
 
+/// The CI job that this is, as its service names it.
+pub fn pipeline() -> Option<String> {
+    let on_github = || {
+        Some(format!(
+            "{} run {}",
+            var("GITHUB_REPOSITORY")?,
+            var("GITHUB_RUN_ID")?
+        ))
+    };
+    let links = [
+        "CI_JOB_URL",
+        "CI_PIPELINE_URL",
+        "BUILDKITE_BUILD_URL",
+        "CIRCLE_BUILD_URL",
+        "BUILD_URL",
+    ];
+    links
+        .into_iter()
+        .find_map(var)
+        .map(String::from)
+        .or_else(on_github)
+}
+
 /// The tgstate processes above this one, the nearest first. It works under their locks.
 pub const PARENTS: &str = "TGSTATE_RUN_PIDS";
 

@@ -3,7 +3,7 @@
 use super::{Address, Direction, Facts, Found, LastWrite, Role, StateCopy, StateId, Version};
 use super::{errored_refusal, refusal, shared_refusal, short_of_ledger};
 use crate::error::{Against, Error, Kind, Problem, Result, error, some_of};
-use crate::state::{LineageSerial, Verdict, judge};
+use crate::state::{LineageSerial, State, Verdict, VersionId, judge};
 use crate::vault::Latest;
 
 pub struct Finding {
@@ -67,19 +67,32 @@ pub fn health(id: &StateId, facts: &Facts) -> Vec<Finding> {
 }
 
 /// Fails if the journal knows of a later state than this clone has.
-pub fn check_journal(id: &StateId, latest: &Latest, state: Option<&LineageSerial>) -> Result<()> {
+pub fn check_journal(id: &StateId, latest: &Latest, state: Option<&State>) -> Result<()> {
     let clear = id.run("unlock", "--clear-serial");
     let refuse = |error: Error, verdict: Verdict| {
         let hint = format!("run `git pull`; if that will never be pushed, {clear}");
         Err(error.refused(verdict.problem(Against::Journal)).hint(hint))
     };
-    let Latest::State(latest) = latest else {
+    let Latest::State(latest, version) = latest else {
         let error = error!("another clone has moved this state to PostgreSQL");
         return refuse(error, Verdict::Behind);
     };
-    let checked = state.map_or(Err(Verdict::Behind), |state| state.check_at_least(latest));
-    let Err(verdict) = checked else { return Ok(()) };
-    let ours = state.map_or("no state".into(), ToString::to_string);
+    let verdict = match state.map(|state| (state, state.lineage_serial().check_at_least(latest))) {
+        None => Verdict::Behind,
+        Some((_, Err(verdict))) => verdict,
+        Some((state, Ok(())))
+            if version.is_some_and(|id| state.passes_by(VersionId(latest.serial, id))) =>
+        {
+            let error = error!(
+                "the last run left another version of {latest} than this clone has built on"
+            );
+            return refuse(error, Verdict::Forked);
+        }
+        Some(_) => return Ok(()),
+    };
+    let ours = state.map_or("no state".into(), |state| {
+        state.lineage_serial().to_string()
+    });
     let error = error!("the last run left {latest}, and this clone has {ours}");
     refuse(error, verdict)
 }
@@ -341,9 +354,9 @@ impl Health<'_> {
         if let Some(error) = &self.facts.journal_failure {
             self.add(Problem::Unchecked, error.clone());
         }
-        let state = self.facts.state().map(|state| state.lineage_serial());
+        let state = self.facts.state().map(|version| &version.state);
         if let Some(latest) = &self.facts.latest
-            && let Err(error) = check_journal(self.id, latest, state.as_ref())
+            && let Err(error) = check_journal(self.id, latest, state)
         {
             self.add_refusal(error);
         }

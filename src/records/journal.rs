@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::checkout::Checkout;
 use crate::config::Pattern;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, error};
 use crate::model::StateId;
 use crate::notice::warning;
 use crate::threads::{Memo, lock};
@@ -36,7 +36,8 @@ impl Journal {
     /// A stack's lock as it is now, if one is configured.
     pub fn fetch(&self, stack: &str) -> Result<Option<Lock>> {
         let path = self.pattern.as_ref().map(|pattern| pattern.fill(stack));
-        path.map(|path| Lock::read(&self.vault, &path)).transpose()
+        path.map(|path| Lock::read(&self.vault, &path, self.checkout.identity()))
+            .transpose()
     }
 
     /// The same for a reader, who asks once.
@@ -81,19 +82,54 @@ impl Journal {
         lock(&self.held).keys().cloned().collect()
     }
 
-    pub fn renew(&self) -> Result<()> {
-        lock(&self.held).values_mut().try_for_each(Lock::renew)
+    /// One that fails does not keep the others from being renewed.
+    pub fn renew(&self) {
+        for (stack, remote) in lock(&self.held).iter_mut() {
+            if let Err(error) = remote.renew() {
+                warning!("{stack}: cannot renew the lock: {error}");
+            }
+        }
+    }
+
+    /// Notes a version that was written with no lock held, unless the journal has one that `replaces` says must stay.
+    pub fn announce(
+        &self,
+        id: &StateId,
+        latest: Latest,
+        replaces: impl Fn(&Latest) -> bool,
+    ) -> Result<()> {
+        if lock(&self.held).contains_key(&id.stack) {
+            return Ok(());
+        }
+        let Some(mut remote) = self
+            .fetch(&id.stack)?
+            .filter(|remote| !remote.is_held_above())
+        else {
+            return Ok(());
+        };
+        if !remote.latest.get(&id.workspace).is_none_or(replaces) {
+            return Err(error!(
+                "it names a version that this one does not descend from"
+            ));
+        }
+        remote.acquire(self.checkout.inherited_locks()?)?;
+        remote.latest.insert(id.workspace.clone(), latest);
+        remote.release()
     }
 
     pub fn release(&self, stack: &str) -> Result<()> {
         let Some(mut remote) = lock(&self.held).remove(stack) else {
             return Ok(());
         };
+        let stays = |error: Error| {
+            error.within(format!("{stack}: the lock stays, and stops other clones until this one writes the stack again"))
+        };
         match remote.release() {
             Err(error) if error.kind == Kind::Unavailable => {
-                warning!("{stack}: the lock stays until it is stale or reclaimed: {error}");
+                warning!("{}", stays(error));
                 Ok(())
             }
+            Err(error) if remote.is_ours() => Err(stays(error)),
             released => released.map_err(|error| error.within(stack)),
         }
     }
@@ -104,7 +140,7 @@ fn without_vault(error: Error) -> Result<Option<Lock>> {
         warning!("going on under the local lock alone: {error}");
         return Ok(None);
     }
-    if error.kind == Kind::Locked {
+    if matches!(error.kind, Kind::Locked | Kind::Refused(_)) {
         return Err(error);
     }
     let first = error.hint.clone().map_or(String::new(), |hint| hint + "; ");

@@ -339,7 +339,7 @@ impl<'a> EngineRun<'a> {
             .is_some_and(|before| now.check_at_least(before).is_err());
         // A reader has no lock yet, and nor has a call whose `run` has ended.
         if !state.is_placeholder() && !has_fallen && journal.try_lock(&id.stack).is_ok() {
-            journal.publish(id, Some(Latest::State(now)));
+            journal.publish(id, Some(Latest::of(state)));
         }
     }
 

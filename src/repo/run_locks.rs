@@ -42,6 +42,14 @@ impl<'a> RunLocks<'a> {
                 return Err(error.within(stack));
             }
         }
+        if !repo.journal.held().is_empty()
+            && let Some(left) = auth::ends_soon(&repo.vault)
+        {
+            let left = humantime::format_duration(left);
+            warning!(
+                "the Vault token ends in {left}; a command that takes longer leaves its lock standing"
+            );
+        }
         Ok(locks)
     }
 
@@ -66,7 +74,7 @@ impl<'a> RunLocks<'a> {
         }
         let unlock = StateId::new(stack, DEFAULT_WORKSPACE).command("unlock", "");
         let locked = timeout.wait(|| journal.try_lock(stack));
-        locked.map_err(|error| error.or_hint(format!("if that run is dead, run {unlock}")))
+        locked.map_err(|error| error.or_hint(format!("if that run is dead, store and push its work from its own clone; failing that, run {unlock}")))
     }
 
     /// An inherited lock which says that a stack is being written, by anyone or under one process.
@@ -157,7 +165,10 @@ fn renew_until(repo: &Repo, done: &Receiver<()>) {
             credentials::lease(vault).map(|(lease, _)| credentials::renew_lease(vault, &lease));
         lease.transpose()
     };
-    let locks = || repo.journal.renew().map(|()| Some(Lock::RENEW_EVERY * 3));
+    let locks = || {
+        repo.journal.renew();
+        Ok(Some(Lock::RENEW_EVERY * 3))
+    };
     // A short command is over before the first of these.
     let soon = Instant::now() + Duration::from_millis(400);
     let later = soon + Lock::RENEW_EVERY;

@@ -222,7 +222,7 @@ impl<'a> Transaction<'a> {
     /// Where runs have used Vault's lock on the stack: takes it, checks that no run left a later state, and plans to
     /// leave word there of where the state went. Vault is no condition for a migration, so without it the move goes on.
     pub fn announce_move(&mut self, state: &Version) -> Result<()> {
-        let (repo, id, state) = (self.repo, &self.target.id, state.lineage_serial());
+        let (repo, id) = (self.repo, &self.target.id);
         let take = || match repo.journal.fetch(&id.stack)? {
             Some(lock) if lock.is_unused() => Ok(None),
             Some(_) if !repo.dry_run => {
@@ -232,7 +232,7 @@ impl<'a> Transaction<'a> {
             lock => Ok(lock),
         };
         let lock = match repo.checkout.lock_timeout.wait(take) {
-            Err(error) if error.kind != Kind::Locked => {
+            Err(error) if !matches!(error.kind, Kind::Locked | Kind::Refused(_)) => {
                 warning!("going on without Vault's lock: {error}");
                 None
             }
@@ -240,14 +240,26 @@ impl<'a> Transaction<'a> {
         };
         let Some(lock) = lock else { return Ok(()) };
         self.holds_journal = true;
-        if let Some(latest @ Latest::State(_)) = lock.latest.get(&id.workspace) {
-            check_journal(id, latest, Some(&state))?;
+        if let Some(latest @ Latest::State(..)) = lock.latest.get(&id.workspace) {
+            check_journal(id, latest, Some(state))?;
         }
         self.plan.latest = Some(match self.target.address.path() {
-            Some(_) => Latest::State(state),
+            Some(_) => Latest::of(state),
             None => Latest::Moved(state.serial),
         });
         Ok(())
+    }
+
+    /// Tells other clones of a new version of an encrypted file. It is stored whether or not they can be told.
+    fn announce(&self, written: &Version, overrides: bool) {
+        let (repo, id) = (self.repo, &self.target.id);
+        if repo.dry_run || self.target.address.is_remote() || self.target.stack.is_none() {
+            return;
+        }
+        let replaces = |old: &Latest| overrides || check_journal(id, old, Some(written)).is_ok();
+        if let Err(error) = repo.journal.announce(id, Latest::of(written), replaces) {
+            warning!("{id}: the lock in Vault does not name this version: {error}");
+        }
     }
 
     fn release_journal(&mut self) {
@@ -372,6 +384,12 @@ impl<'a> Transaction<'a> {
             }
             let written = self.write(&address, &write)?;
             result.wrote |= written.is_some();
+            if let Some(written) = &written
+                && address == target.address
+                && write.verdict != Verdict::Same
+            {
+                self.announce(written, write.overrides);
+            }
             let unchanged = write.old.version().cloned();
             let stored = written.or(unchanged).unwrap_or(write.new);
             self.reader.assume(&address, Ok(Found::of(stored.clone())));

@@ -140,6 +140,18 @@ impl State {
             && self.ancestry.known_relation(other) == Some(Relation::Descendant)
     }
 
+    /// Whether its line is known to have another version at that one's serial, and not that one.
+    pub fn passes_by(&self, version: VersionId) -> bool {
+        let line = self
+            .ancestry
+            .ancestors
+            .iter()
+            .copied()
+            .chain([self.version_id()]);
+        let beside: Vec<_> = line.filter(|own| own.0 == version.0).collect();
+        !beside.is_empty() && !beside.contains(&version)
+    }
+
     /// Whether `other` has nothing to give: it is this state, or its proved ancestor. A lower serial proves nothing.
     pub fn contains(&self, other: &Self) -> bool {
         other.is_placeholder() || self.same_as(other) || self.descends_from(other)

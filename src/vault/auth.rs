@@ -128,6 +128,22 @@ pub fn check_token(vault: &Vault) -> Result<Option<Duration>> {
     Ok(data["data"]["ttl"].as_u64().map(Duration::from_secs))
 }
 
+/// The time left to a token that neither a renewal nor a new login will extend, if an apply may well outlast it.
+pub fn ends_soon(vault: &Vault) -> Option<Duration> {
+    const LONG_APPLY: u64 = 30 * 60;
+    if vault.login.is_some() {
+        return None;
+    }
+    let data = &vault.request(LOOKUP, None).ok()?["data"];
+    let is_capped = data["explicit_max_ttl"]
+        .as_u64()
+        .is_some_and(|cap| (1..LONG_APPLY).contains(&cap));
+    let left = data["ttl"]
+        .as_u64()
+        .filter(|left| (1..LONG_APPLY).contains(left))?;
+    (data["renewable"] != true || is_capped).then(|| Duration::from_secs(left))
+}
+
 /// Extends the token, and returns the time left to it.
 pub fn renew_token(vault: &Vault) -> Result<Duration> {
     let answer = vault.update("auth/token/renew-self", json!({}))?;

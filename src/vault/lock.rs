@@ -1,38 +1,43 @@
 //! The Tier 0 lock between machines: a KV version 2 secret, changed only by check-and-set.
 //!
 //! Its fields `locked`, `holder` and `acquired` are those of the `tg` script, which can share the lock. A free lock
-//! keeps the lineage and serial that its last holder left, so that a clone which has not pulled can tell.
+//! keeps the version that was last written, so that a clone which has not pulled can tell.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::holder::Holder;
 use super::{Failure, Vault};
-use crate::env;
-use crate::error::{Error, Result, error};
+use crate::error::{Against, Error, Problem, Result, error};
 use crate::fs::InheritedLocks;
 use crate::notice::warning;
-use crate::state::LineageSerial;
+use crate::state::{Id, LineageSerial, State};
 
-/// A lock that has not been renewed for this long is free.
+/// A lock that has not been renewed for this long is abandoned.
 const STALE_SECONDS: i64 = 30 * 60;
 
 /// What the last holder left in a workspace.
 #[derive(Clone)]
 pub enum Latest {
-    State(LineageSerial),
+    /// The first release left no id.
+    State(LineageSerial, Option<Id>),
     /// It has left Tier 0, at this serial.
     Moved(u64),
 }
 
 impl Latest {
+    pub fn of(state: &State) -> Self {
+        Self::State(state.lineage_serial(), Some(state.id()))
+    }
+
     pub fn serial(&self) -> u64 {
         match self {
-            Self::State(state) => state.serial,
+            Self::State(state, _) => state.serial,
             Self::Moved(serial) => *serial,
         }
     }
@@ -41,22 +46,16 @@ impl Latest {
 /// Stored in the place of a lineage for [`Latest::Moved`].
 const MOVED: &str = "moved to PostgreSQL";
 
-#[derive(Clone, PartialEq)]
-pub struct Holder {
-    name: String,
-    acquired: i64,
-    /// Tells containers with one host name apart.
-    namespace: Option<String>,
-    /// The holder's [`InheritedLocks`], which tell whether its command outlives it.
-    in_use: Option<PathBuf>,
-}
-
 /// The secret as last seen.
 #[derive(Clone)]
 pub struct Lock {
     vault: Arc<Vault>,
     pub path: String,
     version: u64,
+    /// When that version was written, by Vault's clock.
+    written: Option<Timestamp>,
+    /// The work tree that this process is in.
+    work_tree: String,
     pub holder: Option<Holder>,
     /// By workspace.
     pub latest: BTreeMap<String, Latest>,
@@ -64,62 +63,10 @@ pub struct Lock {
     writer: Option<String>,
 }
 
-impl Holder {
-    fn this_process() -> Self {
-        let namespace = std::fs::read_link("/proc/self/ns/pid")
-            .ok()
-            .map(|link| link.display().to_string());
-        Self {
-            name: format!("{}-{}", env::hostname(), std::process::id()),
-            acquired: Timestamp::now().as_second(),
-            namespace,
-            in_use: None,
-        }
-    }
-
-    /// Its process, if that ran where this one does.
-    fn pid(&self) -> Option<i32> {
-        if self.namespace.is_some() && self.namespace != Self::this_process().namespace {
-            return None;
-        }
-        let rest = self.name.strip_prefix(&env::hostname())?;
-        rest.strip_prefix(['-', ':'])?
-            .parse()
-            .ok()
-            .filter(|pid| *pid > 0)
-    }
-
-    fn is_dead(&self) -> bool {
-        let probe = |pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None);
-        self.pid().map(probe) == Some(Err(nix::errno::Errno::ESRCH))
-    }
-
-    /// Whether this process is one of those that its command has started.
-    fn is_above(&self) -> bool {
-        self.pid()
-            .is_some_and(|pid| env::parents().any(|parent| parent == pid))
-    }
-
-    fn is_gone(&self) -> bool {
-        if self.is_dead() && !self.is_above() {
-            let locks = self.in_use.as_deref().and_then(InheritedLocks::of_other);
-            return !locks.is_some_and(|locks| locks.is_held_by_others(&self.name));
-        }
-        self.is_dead() || Timestamp::now().as_second().saturating_sub(self.acquired) > STALE_SECONDS
-    }
-}
-
-impl std::fmt::Display for Holder {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let since = Timestamp::from_second(self.acquired).unwrap_or_default();
-        write!(f, "{} since {since}", self.name)
-    }
-}
-
 impl Lock {
     pub const RENEW_EVERY: Duration = Duration::from_mins(5);
 
-    pub fn read(vault: &Arc<Vault>, path: &str) -> Result<Self> {
+    pub fn read(vault: &Arc<Vault>, path: &str, work_tree: String) -> Result<Self> {
         let (path, versioned) = vault.secret_path(path.trim_matches('/'))?;
         if !versioned {
             return Err(error!("{path} is not in a KV version 2 engine")
@@ -129,6 +76,8 @@ impl Lock {
             vault: vault.clone(),
             path,
             version: 0,
+            written: None,
+            work_tree,
             holder: None,
             latest: BTreeMap::new(),
             writer: None,
@@ -162,41 +111,40 @@ impl Lock {
             .as_u64()
             .unwrap_or_default();
         self.writer = text("written_by");
-        let seconds = text("acquired").and_then(|seconds| seconds.parse().ok());
-        self.holder = (text("locked").as_deref() == Some("true")).then(|| Holder {
-            name: text("holder").unwrap_or_else(|| "an unknown holder".into()),
-            acquired: seconds.unwrap_or_default(),
-            namespace: text("pid_namespace"),
-            in_use: text("in_use").map(PathBuf::from),
-        });
+        let written = answer["data"]["metadata"]["created_time"].as_str();
+        self.written = written.and_then(|time| time.parse().ok());
+        let fields = answer["data"]["data"].as_object().into_iter().flatten();
+        let texts = Value::from_iter(
+            fields
+                .clone()
+                .filter_map(|(key, _)| Some((key.clone(), text(key)?))),
+        );
+        let is_locked = text("locked").as_deref() == Some("true");
+        self.holder = is_locked.then(|| serde_json::from_value(texts).unwrap_or_default());
         let latest = |key: &String| {
             let (suffix, lineage) = (key.strip_prefix("lineage")?, text(key)?);
             let serial = text(&format!("serial{suffix}"))?.parse().ok()?;
             let latest = match lineage.as_str() {
                 MOVED => Latest::Moved(serial),
-                _ => Latest::State(LineageSerial { lineage, serial }),
+                _ => {
+                    let id = text(&format!("version{suffix}")).and_then(|id| id.try_into().ok());
+                    Latest::State(LineageSerial { lineage, serial }, id)
+                }
             };
             Some((suffix.strip_prefix(':').unwrap_or("default").into(), latest))
         };
-        let fields = answer["data"]["data"].as_object().into_iter().flatten();
         self.latest = fields.filter_map(|(key, _)| latest(key)).collect();
         Ok(())
     }
 
     /// Writes the lock, unless it has changed since it was read. Then it is read again.
     fn write(&mut self, holder: Option<Holder>) -> Result<bool> {
-        let writer = Holder::this_process().name;
-        let mut data = json!({ "locked": holder.is_some().to_string(), "written_by": writer });
-        if let Some(holder) = &holder {
-            (data["holder"], data["acquired"]) =
-                (json!(holder.name), json!(holder.acquired.to_string()));
-            (data["user"], data["pid_namespace"]) =
-                (json!(env::username()), json!(holder.namespace));
-            data["in_use"] = json!(holder.in_use.as_ref().map(|path| path.to_string_lossy()));
-        }
+        let writer = Holder::this_process().holder;
+        let mut data = holder.as_ref().map_or(json!({}), |holder| json!(holder));
+        (data["locked"], data["written_by"]) = (json!(holder.is_some().to_string()), json!(writer));
         for (workspace, latest) in &self.latest {
             let (lineage, serial) = match latest {
-                Latest::State(state) => (state.lineage.as_str(), state.serial),
+                Latest::State(state, _) => (state.lineage.as_str(), state.serial),
                 Latest::Moved(serial) => (MOVED, *serial),
             };
             let suffix = match workspace.as_str() {
@@ -205,12 +153,15 @@ impl Lock {
             };
             data[format!("lineage{suffix}")] = json!(lineage);
             data[format!("serial{suffix}")] = json!(serial.to_string());
+            if let Latest::State(_, Some(id)) = latest {
+                data[format!("version{suffix}")] = json!(id);
+            }
         }
         let body = json!({ "options": { "cas": self.version }, "data": data });
         match self.vault.request(&self.path, Some(body)) {
             Ok(answer) => {
                 self.version = answer["data"]["version"].as_u64().unwrap_or_default();
-                self.holder = holder;
+                (self.holder, self.writer) = (holder, Some(writer));
                 Ok(true)
             }
             // If a retry met its own first attempt, the lock is as it was meant to be.
@@ -230,25 +181,52 @@ impl Lock {
     pub fn is_held_above(&self) -> bool {
         self.holder
             .as_ref()
-            .is_some_and(|holder| holder.is_above() && !holder.is_gone())
+            .is_some_and(|holder| holder.is_above() && !holder.is_dead())
     }
 
-    /// Fails if a run that may still be alive holds the lock.
+    /// Fails unless this process may take the lock. What a dead holder applied may lie in its work tree alone, so only
+    /// that one takes the lock back.
     pub fn check_free(&self) -> Result<()> {
-        match &self.holder {
-            Some(holder) if !holder.is_gone() && !holder.is_above() => {
-                Err(Error::locked(format!("{} in Vault", self.path), holder))
-            }
-            _ => Ok(()),
+        let Some(holder) = self.holder.as_ref().filter(|holder| !holder.is_above()) else {
+            return Ok(());
+        };
+        let locked = Err(Error::locked(format!("{} in Vault", self.path), holder));
+        if holder.is_at_work() {
+            return locked;
         }
+        match &holder.work_tree {
+            Some(own) if *own == self.work_tree => Ok(()),
+            Some(_) if holder.is_dead() || self.is_stale() => {
+                let error = error!(
+                    "{} in Vault was abandoned by {holder}, which may have applied what it never stored",
+                    self.path
+                );
+                Err(error.refused(Problem::Behind(Against::Journal)))
+            }
+            // The script frees its own locks by this rule.
+            None if holder.is_dead()
+                || Timestamp::now()
+                    .as_second()
+                    .saturating_sub(holder.acquired())
+                    > STALE_SECONDS =>
+            {
+                Ok(())
+            }
+            _ => locked,
+        }
+    }
+
+    fn is_stale(&self) -> bool {
+        let times = self.written.zip(self.vault.now().ok());
+        times.is_some_and(|(written, now)| now - written.as_second() > STALE_SECONDS)
     }
 
     pub fn acquire(&mut self, in_use: &InheritedLocks) -> Result<()> {
         let mut own = Holder::this_process();
-        in_use.hold(&own.name)?;
-        own.in_use = Some(in_use.path.clone());
+        (own.in_use, own.work_tree) = (Some(in_use.path.clone()), Some(self.work_tree.clone()));
         loop {
             self.check_free()?;
+            in_use.hold(&own.holder)?;
             if let Some(holder) = self.holder.as_ref().filter(|holder| !holder.is_above()) {
                 warning!("taking over {}, abandoned by {holder}", self.path);
             }
@@ -259,23 +237,24 @@ impl Lock {
     }
 
     pub fn renew(&mut self) -> Result<()> {
-        let acquired = Timestamp::now().as_second();
-        self.hand_to(
-            self.holder
-                .clone()
-                .map(|holder| Holder { acquired, ..holder }),
-        )
+        let mut holder = self.holder.clone();
+        if let Some(holder) = &mut holder {
+            holder.acquired = Holder::this_process().acquired;
+        }
+        self.hand_to(holder)
     }
 
     pub fn release(&mut self) -> Result<()> {
         self.hand_to(None)
     }
 
+    pub fn is_ours(&self) -> bool {
+        self.holder.is_some() && self.writer == Some(Holder::this_process().holder)
+    }
+
     /// Writes a lock that this process holds.
     fn hand_to(&mut self, holder: Option<Holder>) -> Result<()> {
-        let name = self.holder.as_ref().map(|holder| &holder.name);
-        let ours = name == Some(&Holder::this_process().name);
-        if ours && self.write(holder)? {
+        if self.is_ours() && self.write(holder)? {
             return Ok(());
         }
         Err(error!(

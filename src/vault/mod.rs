@@ -4,6 +4,7 @@
 
 pub mod auth;
 pub mod credentials;
+mod holder;
 mod http;
 mod lock;
 mod transit;
@@ -93,6 +94,18 @@ impl Vault {
         }
         let error = error!("Vault is sealed").kind(Kind::Unavailable);
         Err(error.hint("unseal it"))
+    }
+
+    /// Vault's own time, in Unix seconds.
+    fn now(&self) -> Result<i64> {
+        let path = "sys/health";
+        let answer = self.send(None, path, &async |client| {
+            raw_with_status(client, path).await
+        });
+        let (_, answer) = answer.map_err(|failure| failure.explain("read", path))?;
+        answer["server_time_utc"]
+            .as_i64()
+            .ok_or_else(|| error!("Vault does not tell its time"))
     }
 
     /// Reads a path, or with a body writes it.

@@ -38,6 +38,7 @@ mod secrets;
 mod setup;
 mod support;
 mod variants;
+mod vault_lock;
 
 #[test]
 fn every_test_file_is_a_module() {
