@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Backend, HistoryEntry, KeepOld, Stores, Write};
-use crate::error::Result;
+use crate::error::{Problem, Result, error};
 use crate::fs::{self, Staged};
 use crate::model::{Address, Found, Version};
 use crate::notice::warning;
@@ -92,8 +92,21 @@ fn successor(write: &Write) -> Version {
 
 impl<'a> Backend<'a> for EncryptedFile<'a> {
     fn read(&mut self, _to_write: bool) -> Result<Found> {
-        self.stores
-            .interpret(&self.address, fs::read_text(&self.file, fs::STATE_LIMIT)?)
+        let found = self
+            .stores
+            .interpret(&self.address, fs::read_text(&self.file, fs::STATE_LIMIT)?)?;
+        // Without the merge driver, git leaves our side as it was, with no markers.
+        if self
+            .stores
+            .checkout
+            .git_of(&self.file)
+            .is_some_and(|git| git.is_unmerged(&self.file))
+        {
+            let error = error!("git has an unresolved conflict on {}", self.address)
+                .refused(Problem::Forked);
+            return Err(error.hint("run `tgstate merge` to keep the work of both sides"));
+        }
+        Ok(found)
     }
 
     fn history(&self) -> Result<Vec<HistoryEntry<'a>>> {

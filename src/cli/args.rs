@@ -99,6 +99,9 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the man page
     Man,
+    /// Merge an encrypted file or the ledger for git
+    #[command(hide = true)]
+    MergeDriver(merge_driver::Args),
     /// Summarise an encrypted file for `git diff`
     #[command(hide = true)]
     Textconv {

@@ -98,6 +98,7 @@ fn dispatch(cli: &Cli) -> Result<(Report, View)> {
         Command::Init(args) => (init::run(args)?, View::Outcomes),
         Command::Doctor(stacks) => (doctor::run(stacks)?, View::Outcomes),
         Command::Completions { shell } => text(help::completions(*shell)),
+        Command::MergeDriver(args) => (merge_driver::run(args)?, View::Messages),
         Command::Man => text(help::man()?),
         Command::Textconv { file } => text(textconv::run(file)?),
     })

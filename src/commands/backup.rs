@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::options::{Accept, Stacks, Writing};
-use crate::error::{Problem, Result, error};
+use crate::error::{Problem, Result, error, some_of};
 use crate::fs;
 use crate::model::{Address, Facts, Purpose, Role, Row, ServerId, StateCopy, Version};
 use crate::model::{Finding, first_blocking, health};
@@ -17,7 +17,7 @@ use crate::pg::Snapshot;
 use crate::records::{Manifest, ManifestEntry, Reencrypt};
 use crate::repo::{Entry, LedgerUpdate, Listing, Outcome, Reader, Repo, Report};
 use crate::repo::{StateName, Strictness, Transaction, WriteOptions};
-use crate::repo::{gather, orphans, other_server, work_on};
+use crate::repo::{contains, gather, orphans, other_server, work_on};
 use crate::stack::{Stack, Target};
 use crate::state::Verdict;
 use crate::threads::{self, Memo, lock};
@@ -177,6 +177,17 @@ impl Backup<'_> {
         if earlier.text() != Some(live.text()) {
             options.reencrypt = Reencrypt::Always;
         }
+        if earlier
+            .version()
+            .is_some_and(|earlier| may_predate_rekey(self.repo, earlier, live))
+        {
+            options.reencrypt = Reencrypt::Rekey;
+        }
+        if let Some(earlier) = earlier.real()
+            && transaction.check_write(live, Some(earlier), options) == Ok(Verdict::Advance)
+        {
+            self.set_aside(target, file, earlier, live, entry)?;
+        }
         let hint = |verdict| {
             let flags = format!("--to DIR --accept {verdict}");
             let accept = target.id.run("backup", &flags);
@@ -187,6 +198,42 @@ impl Backup<'_> {
         entry.conclude(transaction.commit()?, Outcome::Saved);
         Ok(())
     }
+
+    /// Where an instance would vanish and nothing proves that it was destroyed, the earlier file stays beside the new.
+    fn set_aside(
+        &self,
+        target: &Target,
+        file: &Path,
+        earlier: &Version,
+        live: &Version,
+        entry: &mut Entry,
+    ) -> Result<()> {
+        let lost = earlier.missing_from(live);
+        if lost.is_empty() || contains(self.repo, target, live, earlier) {
+            return Ok(());
+        }
+        let file = file.with_extension(format!("serial-{}.tfstate", earlier.serial));
+        let address = Address::encrypted(&self.repo.checkout.root, &self.dir.join(&file));
+        let mut transaction = Transaction::outside(self.repo, target);
+        transaction.put_at(
+            &address,
+            earlier,
+            WriteOptions::new(Some(Verdict::Behind), LedgerUpdate::Leave),
+        )?;
+        transaction.commit()?;
+        entry.remark(format!(
+            "{}.enc keeps the earlier version, which has {}",
+            file.display(),
+            some_of(&lost, 3)
+        ));
+        Ok(())
+    }
+}
+
+/// Whether a backup's data key may be from before the last `rekey`, in this clone or by the state's own key.
+fn may_predate_rekey(repo: &Repo, backup: &Version, live: &Version) -> bool {
+    let last = repo.encryption.last_rekey();
+    live.key_created() > backup.key_created() || last.is_some() && last >= backup.key_created()
 }
 
 /// The state to save, which before a migration is still at its former address.

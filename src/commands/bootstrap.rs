@@ -18,7 +18,7 @@ const HEADER: &str = "# Written by `tgstate bootstrap`, which replaces this file
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  tgstate bootstrap --env-file /tmp/tgstate.env && . /tmp/tgstate.env"
+    after_help = "Example:\n  tgstate bootstrap --env-file /tmp/tgstate.env\n  . /tmp/tgstate.env"
 )]
 pub struct Args {
     #[command(flatten)]

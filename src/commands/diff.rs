@@ -3,7 +3,9 @@
 use super::options::{Stacks, open_to_read};
 use crate::error::{Result, error};
 use crate::model::Version;
-use crate::repo::{Entry, Listing, Outcome, Reader, Report, Source, errored, former, work_on};
+use crate::repo::{
+    Entry, Listing, Outcome, Reader, Report, Source, dropped, errored, former, work_on,
+};
 use crate::state::{State, diff};
 
 #[derive(clap::Args)]
@@ -105,8 +107,7 @@ fn working_copy(reader: &mut Reader<'_>, stored: Option<&Version>) -> Result<Opt
         }
         return Ok(versions.into_iter().max_by_key(|version| version.serial));
     }
-    let base = repo.base(target);
-    Ok(stored.and_then(|stored| base.unmerged(stored, &repo.encryption)))
+    Ok(stored.and_then(|stored| dropped::unmerged(repo, target, stored)))
 }
 
 fn compare(before: Option<&State>, after: Option<&State>, show_values: bool, entry: &mut Entry) {

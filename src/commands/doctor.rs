@@ -45,7 +45,9 @@ fn examine_state(repo: &Repo, target: &Target) -> Option<Examined> {
 
 fn examine(selection: &Selection<'_>, report: &mut Report) {
     let (repo, stacks) = (selection.repo, &selection.stacks);
-    let settings = repo.ledger.saved().and(checks::check_lock_paths(repo));
+    let mut local = stacks.iter().filter(|stack| stack.files().is_some());
+    let locks = local.try_for_each(|stack| checks::check_lock_path(repo, &stack.path));
+    let settings = repo.ledger.saved().and(locks);
     report.check("settings", settings.map(|()| "valid".into()));
     let examine = |target: &Target| examine_state(repo, target);
     let all = threads::map(&selection.defaults(), threads::WORKERS, examine);

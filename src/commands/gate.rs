@@ -38,7 +38,9 @@ pub fn run(link: Link, name: &OsStr, args: &[OsString]) -> Ending {
     } else if let Some(repo) = opened.filter(|repo| repo.config.git.commit)
         && report.stacks.iter().any(|entry| entry.outcome.is_stored())
     {
-        report.errors.extend(commit(repo, &report, UPDATE).err());
+        report
+            .errors
+            .extend(commit(repo, &report, UPDATE, None).err());
     }
     let is_for_terragrunt =
         || Site::of(&call, None).is_ok_and(|site| site.is_some_and(|it| it.cache.is_some()));

@@ -13,6 +13,7 @@ pub mod history;
 pub mod init;
 pub mod list;
 pub mod merge;
+pub mod merge_driver;
 pub mod migrate;
 pub mod options;
 pub mod rekey;

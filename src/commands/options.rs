@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 
 use crate::config::parse_duration;
 use crate::error::{Result, error};
-use crate::repo::{Listing, Options, Repo, Report, Selection, StateName, stacks};
+use crate::repo::{Listing, Options, Push, Repo, Report, Selection, StateName, commit, stacks};
 use crate::stack::Target;
 use crate::state::Verdict;
 use crate::{engine, env};
@@ -126,23 +126,43 @@ pub struct Committing {
     /// Commit the encrypted states and the ledger, and nothing else
     #[arg(long)]
     commit: bool,
+    /// Commit, and push the states alone to BRANCH [default: the current one]
+    #[arg(long, value_name = "BRANCH", num_args = 0..=1, require_equals = true)]
+    push: Option<Option<String>>,
     #[command(flatten)]
-    pub basic: Writing,
+    basic: Writing,
 }
 
 impl Committing {
     pub fn open(&self) -> Result<&'static Repo> {
-        self.basic.open()
+        self.open_with(false)
+    }
+
+    /// Fails at once if the result could not be pushed.
+    pub fn open_with(&self, without_vault: bool) -> Result<&'static Repo> {
+        let repo = self.basic.open_with(without_vault)?;
+
+        self.push(repo)?.iter().try_for_each(Push::check)?;
+        Ok(repo)
+    }
+
+    fn push<'a>(&self, repo: &'a Repo) -> Result<Option<Push<'a>>> {
+        self.push
+            .as_ref()
+            .map(|branch| Push::new(repo, branch.as_deref()))
+            .transpose()
     }
 
     pub fn commits(&self, repo: &Repo) -> bool {
-        self.commit || repo.config.git.commit
+        self.commit || self.push.is_some() || repo.config.git.commit
     }
 
     /// Commits what a command has done, if the user or the settings ask for it.
     pub fn finish(&self, repo: &Repo, mut report: Report, summary: &str) -> Report {
         if self.commits(repo) && !repo.dry_run {
-            let committed = crate::repo::commit(repo, &report, summary);
+            let committed = self
+                .push(repo)
+                .and_then(|push| commit(repo, &report, summary, push.as_ref()));
             report.errors.extend(committed.err());
         }
         report

@@ -21,7 +21,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Report> {
     let repo = args.writing.open()?;
     let selection = args.stacks.select(repo)?;
-    let report = selection.each_stack(|default| {
+    let mut report = selection.each_stack(|default| {
         let mut targets = selection.targets(default, Listing::Offline, [])?;
         // A Tier 1 stack that is not migrated yet has files too.
         targets.retain(|target| {
@@ -31,6 +31,14 @@ pub fn run(args: &Args) -> Result<Report> {
             rekey(repo, target, entry)
         }))
     });
+    // A stack's backups and kept copies go by the rules too, even if it has no file.
+    if report.failures().next().is_none() {
+        let rules = |default: &Target| repo.encryption.rules_file(&default.plaintext);
+        report.rules = selection.defaults().iter().filter_map(rules).collect();
+    }
+    if !repo.dry_run {
+        report.errors.extend(repo.encryption.note_rekey().err());
+    }
     Ok(args.writing.finish(repo, report, "rekey encrypted state"))
 }
 

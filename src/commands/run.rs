@@ -45,7 +45,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Report> {
     let local_lock = args.local_lock || env::var(LOCAL_LOCK).is_some_and(env::is_true);
-    let repo = args.writing.basic.open_with(local_lock)?;
+    let repo = args.writing.open_with(local_lock)?;
     let run = Run::new(repo, args)?;
     if !run.selection.stacks.is_empty() {
         // The other stacks are looked at while these wait for Vault and the database.

@@ -13,7 +13,7 @@ use crate::engine::{self, ERRORED, Relays, Signals, Use};
 use crate::error::{Kind, Result, error, some_of};
 use crate::fs;
 use crate::notice::warning;
-use crate::records::ledger;
+use crate::records::{Reason, ledger};
 use crate::repo::{Access, EngineRun, Entry, Report, RunLocks, WRITING, rescued_file, work_on};
 use crate::stack::Target;
 
@@ -127,10 +127,10 @@ impl<'a> Passage<'a> {
             fs::link(&temporary, &real)?;
         }
         for run in self.runs.iter().filter(|run| run.access == Access::Write) {
-            if call.workspace_verb() == Some("delete")
-                || call.edits_state() && !run.target.address.is_remote()
-            {
-                run.keep()?;
+            if call.workspace_verb() == Some("delete") {
+                run.keep(Reason::Overridden)?;
+            } else if call.edits_state() && !run.target.address.is_remote() {
+                run.keep(Reason::Advanced)?;
             }
         }
         let Some(own) = &placement.own else {

@@ -4,19 +4,21 @@
 
 mod blobs;
 mod ignore;
+mod remote;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 use blobs::Blobs;
 pub use ignore::Ignore;
+pub use remote::RemoteBranch;
 
 use crate::error::{Context, Error, Result, error};
-use crate::fs;
+use crate::{env, fs};
 
 pub struct Git {
     pub top: PathBuf,
@@ -27,6 +29,7 @@ pub struct Git {
     blobs: OnceLock<Result<Blobs>>,
     tracked: OnceLock<Result<HashSet<PathBuf>>>,
     left_out: OnceLock<Result<HashSet<PathBuf>>>,
+    conflicts: OnceLock<HashMap<PathBuf, Stages>>,
 }
 
 /// A version of a file.
@@ -35,6 +38,28 @@ pub struct Revision {
     pub time: i64,
     pub author: String,
     pub blob: String,
+}
+
+const LOG_SHAPE: &str = "--format=%x01%H%x20%ct%x20%an%x02 --raw --no-abbrev --no-show-signature";
+
+impl Revision {
+    /// From a commit's line and a file's, as `LOG_SHAPE` has them.
+    fn parse(head: &str, change: &str) -> Option<Self> {
+        let [commit, time, author] = head.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (commit, author, time) = (
+            commit.into(),
+            author.into(),
+            time.parse().unwrap_or_default(),
+        );
+        Some(Self {
+            commit,
+            time,
+            author,
+            blob: new_blob(change)?,
+        })
+    }
 }
 
 /// A file that a merge left unresolved: the blobs of the base, ours and theirs.
@@ -62,6 +87,7 @@ impl Git {
             blobs: OnceLock::new(),
             tracked: OnceLock::new(),
             left_out: OnceLock::new(),
+            conflicts: OnceLock::new(),
         }))
     }
 
@@ -69,14 +95,40 @@ impl Git {
         let mut command = Command::new("git");
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         command.env("GIT_OPTIONAL_LOCKS", "0");
+        if !std::io::stdin().is_terminal() {
+            command.env("GIT_TERMINAL_PROMPT", "0");
+        }
         command.current_dir(&self.top);
         command
     }
 
     /// `words` are ours, and are split at spaces. Anything of the user's goes in `more`.
-    fn run_with(&self, words: &str, more: &[&OsStr], input: &[u8]) -> Result<String> {
+    fn command_of(&self, words: &str, more: &[&OsStr]) -> Command {
         let mut command = self.command();
         command.args(words.split(' ')).args(more);
+        command
+    }
+
+    fn run_with(&self, words: &str, more: &[&OsStr], input: &[u8]) -> Result<String> {
+        Self::output(self.command_of(words, more), input)
+    }
+
+    /// A runner often has no name for git to put in a commit.
+    fn give_identity(&self, command: &mut Command) {
+        let (name, email) = (
+            env::username(),
+            format!("{}@{}", env::username(), env::hostname()),
+        );
+        for role in ["AUTHOR", "COMMITTER"] {
+            if self.run(&format!("var GIT_{role}_IDENT"), &[]).is_err() {
+                command
+                    .env(format!("GIT_{role}_NAME"), &name)
+                    .env(format!("GIT_{role}_EMAIL"), &email);
+            }
+        }
+    }
+
+    fn output(mut command: Command, input: &[u8]) -> Result<String> {
         command.stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot run git")?;
         let stdin = child.stdin.take();
@@ -163,6 +215,21 @@ impl Git {
         Ok(files)
     }
 
+    /// Whether a merge has left a file unresolved. Git is asked only if it shows signs of one.
+    pub fn is_unmerged(&self, file: &Path) -> bool {
+        let list = || {
+            let has_signs = self.incoming().is_some() || self.dir.join("AUTO_MERGE").exists();
+            has_signs
+                .then(|| self.unmerged().ok())
+                .flatten()
+                .unwrap_or_default()
+        };
+        matches!(
+            self.conflicts.get_or_init(list).get(file),
+            Some([_, Some(_), Some(_)])
+        )
+    }
+
     /// The commit being merged, rebased or picked, while one is.
     pub fn incoming(&self) -> Option<Head> {
         let rebasing =
@@ -195,7 +262,9 @@ impl Git {
         let specs = paths.iter().map(|path| self.pathspec(path));
         let specs = Vec::from_iter(specs.map(OsString::into_encoded_bytes)).join(&0);
         let words = "commit --quiet --only --pathspec-from-file=- --pathspec-file-nul -m";
-        self.run_with(words, &[subject.as_ref()], &specs).map(drop)
+        let mut command = self.command_of(words, &[subject.as_ref()]);
+        self.give_identity(&mut command);
+        Self::output(command, &specs).map(drop)
     }
 
     /// The blob of each file in a commit.
@@ -225,20 +294,11 @@ impl Git {
     /// hides the other, so that all that is listed is an ancestor.
     pub fn log(&self, start: Head, path: &Path, everything: bool) -> Result<Vec<Revision>> {
         let reach = ["--no-follow -c", "--follow --full-history -m"][usize::from(everything)];
-        let shape = "--format=%x01%H%x20%ct%x20%an%x02 --raw --no-abbrev --no-show-signature";
-        let words = format!("log {reach} {shape} --root {start} --");
+        let words = format!("log {reach} {LOG_SHAPE} --root {start} --");
         let (log, mut revisions) = (self.run(&words, &[&self.pathspec(path)])?, Vec::new());
         for (head, raw) in log.split('\u{1}').filter_map(|it| it.split_once('\u{2}')) {
             let change = raw.trim().split('\t').next().unwrap_or_default();
-            let head: Vec<_> = head.splitn(3, ' ').collect();
-            if let ([commit, time, author], Some(blob)) = (&head[..], new_blob(change)) {
-                revisions.push(Revision {
-                    commit: commit.to_string(),
-                    time: time.parse().unwrap_or_default(),
-                    author: author.to_string(),
-                    blob,
-                });
-            }
+            revisions.extend(Revision::parse(head, change));
             // A copy's past belongs to another file.
             let status = change.rsplit(' ').next().unwrap_or_default();
             if status.starts_with('C') {
@@ -246,6 +306,23 @@ impl Git {
             }
         }
         Ok(revisions)
+    }
+
+    /// The versions of every encrypted file in the last commits that changed one, newest first.
+    pub fn log_of_encrypted(&self, commits: usize) -> Result<HashMap<PathBuf, Vec<Revision>>> {
+        let words =
+            format!("log -z --no-renames --topo-order -{commits} {LOG_SHAPE} --root HEAD -- *.enc");
+        let (log, mut files) = (self.run(&words, &[])?, HashMap::<_, Vec<_>>::new());
+        for (head, raw) in log.split('\u{1}').filter_map(|it| it.split_once('\u{2}')) {
+            let fields = Vec::from_iter(raw.trim_start_matches(['\0', '\n']).split('\0'));
+            for pair in fields.chunks_exact(2) {
+                files
+                    .entry(self.top.join(pair[1]))
+                    .or_default()
+                    .extend(Revision::parse(head, pair[0]));
+            }
+        }
+        Ok(files)
     }
 
     /// The commits from `start` back that changed a file by themselves, and not by merging, newest first.

@@ -6,6 +6,7 @@
 mod edit;
 mod eval;
 mod functions;
+mod json_module;
 pub mod module;
 mod template;
 mod terragrunt;

@@ -8,7 +8,7 @@ use hcl_edit::structure::Block;
 
 use super::eval::{At, Evaluator, Role};
 use super::variables::Variables;
-use super::{File, Loader, Map, Outcome, Value};
+use super::{File, Loader, Map, Outcome, Value, json_module};
 use crate::env::Engine;
 use crate::fs;
 
@@ -134,18 +134,22 @@ impl<'a> Module<'a> {
     }
 
     fn parse(&self, (path, content): &(PathBuf, Content), text: &str) -> Outcome<Arc<File>> {
+        if is_json(path) {
+            let native = json_module::to_native(&self.loader.json(path, text)?);
+            return File::parse(path, self.loader.label(path), &native).map(Arc::new);
+        }
         match content {
             Content::OnDisk => self.loader.load(path),
             _ => File::parse(path, self.loader.label(path), text).map(Arc::new),
         }
     }
 
-    /// The files in native syntax that have a word. Most have not, and are not parsed.
+    /// The files that have a word. Most have not, and are not parsed.
     pub(super) fn mentioning(&self, word: &str) -> Outcome<Vec<Arc<File>>> {
         let mut found = Vec::new();
         for file in self.files() {
             let text = self.text(file)?;
-            if text.contains(word) && !is_json(&file.0) {
+            if text.contains(word) {
                 found.push(self.parse(file, &text)?);
             }
         }
@@ -168,9 +172,6 @@ impl<'a> Module<'a> {
         let text = self.text(file)?;
         if !text.contains("terraform") || !BACKEND_BLOCKS.iter().any(|word| text.contains(word)) {
             return Ok(None);
-        }
-        if is_json(&file.0) {
-            return Ok(json_backend(&self.loader.json(&file.0, &text)?));
         }
         let file = self.parse(file, &text)?;
         let blocks = file.body.get_blocks("terraform");
@@ -200,7 +201,12 @@ impl<'a> Module<'a> {
         for file in self.mentioning(KIND)? {
             let scope = evaluator.enter(file.clone(), &self.dir, Role::Module);
             let is_it = |block: &&Block| block.labels.first().is_some_and(|it| it.as_str() == KIND);
-            for block in file.body.get_blocks("data").filter(is_it) {
+            let checks = file.body.get_blocks("check").map(|check| &check.body);
+            let bodies = checks.chain([&file.body]);
+            for block in bodies
+                .flat_map(|body| body.get_blocks("data"))
+                .filter(is_it)
+            {
                 let all = instances(&evaluator, scope.at(), block).unwrap_or_default();
                 states.extend(all.into_iter().flat_map(remote_state));
             }
@@ -208,7 +214,7 @@ impl<'a> Module<'a> {
         if depth == 0 {
             return Ok(states);
         }
-        for file in self.mentioning("module \"")? {
+        for file in self.mentioning("source")? {
             let scope = evaluator.enter(file.clone(), &self.dir, Role::Module);
             for block in file.body.get_blocks("module") {
                 let Some(dir) = local_source(&self.dir, block) else {
@@ -246,23 +252,6 @@ fn remote_state(settings: Map) -> Outcome<RemoteState> {
         backend: BackendBlock::new(&kind, config.cloned().unwrap_or_default()),
         workspace: settings.get_string("workspace")?,
     })
-}
-
-fn json_backend(root: &serde_json::Value) -> Option<BackendBlock> {
-    // In JSON a block is an object, or a list of them.
-    fn blocks(value: &serde_json::Value) -> &[serde_json::Value] {
-        let list = value.as_array();
-        list.map_or(std::slice::from_ref(value), Vec::as_slice)
-    }
-    let terraform = blocks(&root["terraform"]);
-    let is_present = |name: &&&str| terraform.iter().any(|block| !block[**name].is_null());
-    if let Some(kind) = BACKEND_BLOCKS[1..].iter().find(is_present) {
-        return Some(BackendBlock::new(kind, Map::new()));
-    }
-    let mut backends = terraform.iter().flat_map(|block| blocks(&block["backend"]));
-    let (kind, config) = backends.find_map(|backend| backend.as_object()?.iter().next())?;
-    let config = Value::from(blocks(config).first()?.clone());
-    Some(BackendBlock::new(kind, config.map().ok()?.clone()))
 }
 
 fn local_source(dir: &Path, module: &Block) -> Option<PathBuf> {

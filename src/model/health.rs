@@ -177,7 +177,15 @@ impl Health<'_> {
             return;
         }
         let mut error = refusal(verdict, stored, ours);
-        if plaintext.is_none() && verdict == Verdict::Behind {
+        if facts.copies[0].address.is_remote() {
+            let (merge, discard) = (
+                self.id.run("merge", ""),
+                self.id.run("migrate", "--discard-source"),
+            );
+            error = error.hint(format!(
+                "{merge} to keep the work of both; to drop it, {discard}"
+            ));
+        } else if plaintext.is_none() && verdict == Verdict::Behind {
             let restore = self.id.run("restore", "--from base");
             let decrypt = self.id.run("decrypt", "");
             error = error.hint(format!(
@@ -224,6 +232,20 @@ impl Health<'_> {
             let versions = format!("{} lists versions", id.command("history", ""));
             let hint = format!("pull, or bring the right state back with {restore}; {versions}");
             self.add_refusal(short_of_ledger(verdict, state, lowest).hint(hint));
+        }
+        if let Some((version, serial)) = facts
+            .reverted
+            .as_ref()
+            .filter(|(_, serial)| *serial > state.serial)
+        {
+            let message = format!(
+                "git has taken the state back from serial {serial}, but what that applied still exists"
+            );
+            self.refuse(
+                Problem::Behind(Against::State),
+                message,
+                id.run("restore", &from(version)),
+            );
         }
         self.last_write(state);
         if let Some(other) = &facts.duplicate {
@@ -316,7 +338,7 @@ impl Health<'_> {
         };
         let migrate = self.id.run("migrate", &format!("--from {old}"));
         let hint = format!(
-            "after a rename {migrate}; if that stack is gone for good, run `tgstate retire {old}`"
+            "after a rename {migrate}; if that stack is gone for good, destroy it first, or run `tgstate retire {old}`"
         );
         let message = format!("it has no state, and no stack has the state of {names}");
         self.refuse(Problem::Orphan, message, hint);

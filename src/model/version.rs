@@ -29,6 +29,19 @@ impl Version {
         }
     }
 
+    /// When its data key was drawn, in Unix seconds, unless stock sops wrote it.
+    pub fn key_created(&self) -> Option<i64> {
+        Some(self.encrypted.as_ref()?.record.as_ref()?.key_created)
+    }
+
+    /// Whether this file can take the place of another: it has all its work, and would undo no rekey.
+    pub fn supersedes(&self, other: &Self) -> bool {
+        let recipients = |side: &Self| Some(side.encrypted.as_ref()?.envelope.recipients());
+        let has_same_key =
+            self.key_created() == other.key_created() && recipients(self) == recipients(other);
+        self.contains(other) && (has_same_key || self.key_created() > other.key_created())
+    }
+
     pub fn ciphertext(&self) -> Option<&str> {
         Some(&self.encrypted.as_ref()?.envelope.text)
     }

@@ -17,8 +17,8 @@ use crate::checkout::{Checkout, short_hash};
 use crate::error::{Context, Result};
 use crate::fs::{self, Staged};
 use crate::model::{StateId, Version};
-use crate::state::Relation::{Ancestor, Diverged};
-use crate::state::{Provenance, State, VersionId, relation};
+
+use crate::state::{Provenance, State, VersionId};
 
 const FORMAT: u32 = 1;
 
@@ -89,14 +89,13 @@ impl Base {
         encryption.decrypt_stored(text, label).ok()
     }
 
-    /// The same if it is known to have work that `stored` lacks. With no plaintext, it may be all that is left of that.
-    pub fn unmerged(&self, stored: &State, encryption: &Encryption) -> Option<Version> {
+    /// The same, unless `stored` is known to be it or to descend from it, or is of another lineage.
+    pub fn unless_before(&self, stored: &State, encryption: &Encryption) -> Option<Version> {
         let (header, _) = self.current()?;
         if header.lineage != stored.lineage || header.leads_to(stored) {
             return None;
         }
-        let has_work = |base: &Version| matches!(relation(stored, base), Diverged | Ancestor);
-        self.version(encryption).filter(has_work)
+        self.version(encryption)
     }
 
     /// Whether the plaintext was decrypted from exactly this file, and has not fallen behind it. That takes no key.

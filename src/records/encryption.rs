@@ -1,5 +1,6 @@
 //! States to ciphertext and back. Who a state is encrypted to comes from the settings, never from the old file.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,6 +19,8 @@ use crate::state::{Id, Provenance, State, VersionId};
 use crate::threads::Memo;
 use crate::vault::{TransitKey, Vault};
 use crate::{env, fs};
+
+const REKEYED: &str = "rekeyed";
 
 /// When an encrypted file is written although its state is the same.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -127,9 +130,8 @@ impl Encryption {
         Ok(version)
     }
 
-    /// The recipients of the matching rule, if there is a `.sops.yaml`. The nearest above the state counts, so that
-    /// the working directory makes no difference.
-    pub fn rule_recipients(&self, plaintext: &Path) -> Result<Option<Recipients>> {
+    /// The nearest `.sops.yaml` above a state, so that the working directory makes no difference.
+    pub fn rules_file(&self, plaintext: &Path) -> Option<PathBuf> {
         let root = &self.checkout.root;
         let start = if plaintext.starts_with(root) {
             fs::parent(plaintext)
@@ -138,8 +140,12 @@ impl Encryption {
         };
         let mut above = start.ancestors().map(|dir| dir.join(RULES_FILE));
         let named = env::var("SOPS_CONFIG").map(|file| fs::resolve(&self.checkout.cwd.join(file)));
-        let Some(file) = named.or_else(|| above.find(|file| file.symlink_metadata().is_ok()))
-        else {
+        named.or_else(|| above.find(|file| file.symlink_metadata().is_ok()))
+    }
+
+    /// The recipients of the matching rule, if there is such a file.
+    pub fn rule_recipients(&self, plaintext: &Path) -> Result<Option<Recipients>> {
+        let Some(file) = self.rules_file(plaintext) else {
             return Ok(None);
         };
         let load = || Rules::load(&file).map(Arc::new);
@@ -245,6 +251,24 @@ impl Encryption {
             }
             (key, _) => key,
         }
+    }
+
+    /// A row has no key of its own, so only this tells its backup to draw a new one.
+    pub fn note_rekey(&self) -> Result<()> {
+        let mark = self.checkout.make_clone_dir()?.join(REKEYED);
+        fs::set_mark(&mark, false).and_then(|()| fs::set_mark(&mark, true))
+    }
+
+    /// When this clone last ran `rekey`, in Unix seconds.
+    pub fn last_rekey(&self) -> Option<i64> {
+        Some(
+            self.checkout
+                .clone_dir()
+                .join(REKEYED)
+                .metadata()
+                .ok()?
+                .mtime(),
+        )
     }
 
     /// A version as a kept copy holds it.

@@ -14,14 +14,15 @@ use crate::model::StateId;
 use crate::notice::debug;
 use crate::state::Id;
 
-/// How many copies stay for each workspace, lineage and reason.
+/// How many of the copies that have a descendant stay, for each workspace and lineage.
 const COPIES: usize = 20;
 
-/// Daily writes are counted apart, so that they never push out what an override or a migration displaced.
-#[derive(Clone, Copy, strum::Display)]
+#[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Reason {
+    /// A later version has its work.
     Advanced,
+    /// It may be the only copy of that work, and is never evicted.
     Overridden,
 }
 
@@ -98,7 +99,12 @@ impl KeptCopies {
         debug!("kept {}", path.display());
         earlier.retain(|kept| kept.series == series);
         let (same, others): (Vec<_>, Vec<_>) = earlier.iter().partition(|kept| kept.id == id);
-        for kept in same.iter().chain(others.iter().skip(COPIES - 1)) {
+        let spared = if reason == Reason::Advanced {
+            COPIES - 1
+        } else {
+            others.len()
+        };
+        for kept in same.iter().chain(others.iter().skip(spared)) {
             fs::remove(&kept.path)?;
         }
         Ok(())

@@ -15,6 +15,7 @@ use crate::error::{Against, Error, Problem, Result, error};
 use crate::model::{Address, StateId};
 use crate::notice::warning;
 use crate::state::LineageSerial;
+use crate::state::merge::Side;
 use crate::threads::lock;
 use crate::{fs, sops, yaml};
 
@@ -276,17 +277,29 @@ impl Ledger {
     }
 }
 
-/// Merges the sides of a git conflict. Where both changed an entry, the higher serial stands.
-pub fn merge(base: &Entries, ours: &Entries, theirs: &Entries) -> Result<Entries> {
+/// Merges the sides of a git conflict. Where both changed an entry, the higher serial stands, and of two
+/// lineages that of the side to `keep`.
+pub fn merge(
+    base: &Entries,
+    ours: &Entries,
+    theirs: &Entries,
+    keep: Option<Side>,
+) -> Result<Entries> {
     let mut merged = Entries::new();
     for id in ours.keys().chain(theirs.keys()) {
         let entry = match [base, ours, theirs].map(|side| side.get(id)) {
             [base, ours, theirs] if ours == base => theirs,
             [base, ours, theirs] if theirs == base => ours,
+            [_, Some(a), Some(b)] if a.lineage != b.lineage && keep.is_some() => {
+                Some(if keep == Some(Side::Ours) { a } else { b })
+            }
             [_, Some(a), Some(b)] if a.lineage != b.lineage || a.address != b.address => {
                 let error =
                     error!("{FILE}: the two sides give {id} different lineages or locations");
-                let hint = "edit the file to keep the right entry, and `git add` it";
+                let mut hint = "edit the file to keep the right entry, and `git add` it".to_owned();
+                if a.lineage != b.lineage {
+                    hint = keep_hint(id);
+                }
                 let problem = Problem::Unrelated(Against::Ledger);
                 return Err(error.refused(problem).hint(hint));
             }
@@ -296,6 +309,14 @@ pub fn merge(base: &Entries, ours: &Entries, theirs: &Entries) -> Result<Entries
         merged.extend(entry.map(|entry| (id.clone(), entry.clone())));
     }
     Ok(merged)
+}
+
+/// For two first applies, which cannot be merged.
+pub fn keep_hint(id: &StateId) -> String {
+    format!(
+        "{}, or `--keep theirs`; it lists what to import from the other",
+        id.run("merge", "--keep ours")
+    )
 }
 
 pub fn parse(text: &str) -> Result<Entries> {
@@ -377,7 +398,7 @@ fn version(entries: &Entries) -> u32 {
     1 + u32::from(has_variant || addresses.any(Address::has_own_server))
 }
 
-fn render(entries: &Entries) -> String {
+pub fn render(entries: &Entries) -> String {
     let version = version(entries);
     let mut text = format!(
         "# Written by tgstate; commit it. It holds no secret.\nversion: {version}\nstacks:\n"

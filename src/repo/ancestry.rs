@@ -41,6 +41,7 @@ pub fn judge(
     let needs_proof = strictness == Strictness::NeedsProof;
     match state::judge(new, Some(old)) {
         Verdict::Advance if needs_proof && !contains(repo, target, new, old) => Verdict::Forked,
+        Verdict::Advance if is_passed_by(repo, new, old) => Verdict::Forked,
         Verdict::Forked if history_has(repo, new, old) => Verdict::Advance,
         Verdict::Forked if history_has(repo, old, new) => Verdict::Behind,
         verdict => verdict,
@@ -59,7 +60,9 @@ pub fn trace(repo: &Repo, target: &Target, newer: &Version, older: &State) -> Ve
         return traced;
     }
     let mut proved = Relation::Descendant;
-    if !history_has(repo, newer, older) {
+    if is_passed_by(repo, newer, older) {
+        proved = Relation::Diverged;
+    } else if !history_has(repo, newer, older) {
         let mut row = newer.clone();
         add_origin(repo, target, &mut row);
         // The row may have passed through any version after the last one that is known.
@@ -95,6 +98,42 @@ fn history_has(repo: &Repo, newer: &Version, older: &State) -> bool {
         }
     }
     false
+}
+
+/// Whether git has `older` on one side of a merge, and the line of `newer`, whose record does not tell, on the other.
+fn is_passed_by(repo: &Repo, newer: &Version, older: &State) -> bool {
+    let file = newer
+        .address
+        .as_ref()
+        .filter(|address| address.is_encrypted());
+    let Some(file) = file.and_then(|address| repo.file(address)) else {
+        return false;
+    };
+    let Some(git) = repo.checkout.git_of(&file) else {
+        return false;
+    };
+    if newer.lineage != older.lineage || relation(newer, older) != Relation::Unknown {
+        return false;
+    }
+    let is_older = |blob: &String| {
+        git.blob(blob)
+            .and_then(|text| repo.encryption.open(text, ""))
+            .is_ok_and(|it| it.same_as(older))
+    };
+    let line = line_of_blobs(git, &file, newer);
+    let all = git
+        .log("HEAD", &file, true)
+        .unwrap_or_default()
+        .into_iter()
+        .map(|it| it.blob);
+    let mut beside = all.filter(|blob| !line.contains(blob)).take(HISTORY_DEPTH);
+    let is_committed = || {
+        line.first()
+            .is_some_and(|blob| git.blob(blob).ok().as_deref() == newer.ciphertext())
+    };
+    is_committed()
+        && beside.any(|blob| is_older(&blob))
+        && !line.iter().take(HISTORY_DEPTH).any(is_older)
 }
 
 /// The blobs that led to a file. During a merge it may be the other side's, which does not descend from ours.

@@ -13,7 +13,7 @@ use crate::pg::Server;
 use crate::stack::{Stack, Target};
 use crate::vault::auth;
 
-pub use super::gather::{check_lock_paths, check_reaches_git};
+pub use super::gather::{check_lock_path, check_reaches_git};
 
 /// Fails if another stack has the target's address, or PostgreSQL would cut its name to one that another may have.
 pub fn check_unshared(repo: &Repo, target: &Target) -> Result<()> {

@@ -7,13 +7,14 @@ use std::time::SystemTime;
 
 use super::loan::Loan;
 use super::recorded::{self, LedgerChange};
-use super::{Entry, LedgerUpdate, Outcome, Reader, Repo, Transaction, WriteOptions};
+use super::{Entry, LedgerUpdate, Outcome, Repo, Transaction, WriteOptions};
 use super::{check, errored, gather, working_copy};
 use crate::backend::extend_history;
 use crate::error::{Error, Problem, Result, error};
 use crate::model::{Facts, Found, Purpose, Role, Version, errored_refusal, first_blocking, health};
 use crate::notice::warning;
 use crate::pg::schema;
+use crate::records::Reason;
 use crate::stack::Target;
 use crate::state::LineageSerial;
 use crate::vault::Latest;
@@ -93,7 +94,17 @@ impl<'a> EngineRun<'a> {
             purpose = Purpose::Write;
         }
         if target.address.is_remote() {
-            self.remember(&check(&mut Reader::unlocked(repo, target), purpose)?);
+            let mut transaction = Transaction::outside(repo, target);
+            let facts = check(&mut transaction.reader, purpose)?;
+            // The row has all that the base has, which no later call need prove again.
+            if facts.state().is_some()
+                && facts.version(Role::Leftover).is_none()
+                && repo.base_version(target).is_some()
+            {
+                transaction.retire_base();
+                let _ = transaction.commit();
+            }
+            self.remember(&facts);
             if self.access != Access::Dependency {
                 self.holder = self.row_holder();
             }
@@ -161,14 +172,14 @@ impl<'a> EngineRun<'a> {
     }
 
     /// Keeps a copy of the state, ahead of a command that would drop it and leave none.
-    pub fn keep(&self) -> Result<()> {
+    pub fn keep(&self, reason: Reason) -> Result<()> {
         let mut transaction = Transaction::outside(self.repo, &self.target);
         let found = [
             transaction.reader.stored()?,
             transaction.reader.plaintext()?,
         ];
         let (stored, plaintext) = (found[0].real(), found[1].real());
-        transaction.keep(plaintext.or(stored).into_iter());
+        transaction.keep(plaintext.or(stored).into_iter(), reason);
         transaction.commit().map(drop)
     }
 

@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use super::former::{self, Reach};
-use super::{Reader, Repo, ancestry, orphans, recorded};
+use super::{Reader, Repo, ancestry, dropped, orphans, recorded};
 use crate::checkout::short_hash;
 use crate::error::{Problem, Result, error};
 use crate::hcl::GENERATED;
-use crate::model::{Address, Facts, Found, Purpose, Role, StateId, blocks, first_blocking, health};
+use crate::model::{
+    Address, Facts, Found, Purpose, Role, StateId, Version, blocks, first_blocking, health,
+};
 use crate::records::ledger;
 use crate::stack::Target;
 use crate::state::{Verdict, judge};
@@ -34,6 +36,12 @@ pub fn gather(reader: &mut Reader<'_>, purpose: Purpose) -> Result<Facts> {
     add_copies(reader, &mut facts)?;
     if target.address.is_encrypted() {
         add_local(repo, target, purpose, &mut facts)?;
+    }
+    if let Some(row) = facts.state()
+        && target.address.is_remote()
+        && facts.version(Role::Leftover).is_none()
+    {
+        facts.base = dropped::beside_row(repo, target, row);
     }
     if facts.state().is_none() && facts.is_readable() {
         add_traces(repo, target, &mut facts)?;
@@ -99,7 +107,7 @@ fn add_copies(reader: &mut Reader<'_>, facts: &mut Facts) -> Result<()> {
     };
     for copy in others {
         if let Some(other) = copy.version()
-            && (copy.is_leftover() || judge(stored, Some(other)) == Verdict::Forked)
+            && (copy.is_leftover() || is_doubtful(stored, other))
         {
             **stored = ancestry::trace(repo, target, stored, other);
         }
@@ -107,10 +115,22 @@ fn add_copies(reader: &mut Reader<'_>, facts: &mut Facts) -> Result<()> {
     Ok(())
 }
 
+/// Whether git's history might change the verdict.
+fn is_doubtful(stored: &Version, other: &Version) -> bool {
+    match judge(stored, Some(other)) {
+        Verdict::Forked => true,
+        Verdict::Advance => stored.encrypted.is_some() && !stored.descends_from(other),
+        _ => false,
+    }
+}
+
 fn add_local(repo: &Repo, target: &Target, purpose: Purpose, facts: &mut Facts) -> Result<()> {
     let stored = facts.version(Role::Stored).cloned();
     if let (Some(stored), None) = (&stored, facts.version(Role::Plaintext)) {
-        facts.base = repo.base(target).unmerged(stored, &repo.encryption);
+        facts.base = dropped::unmerged(repo, target, stored);
+    }
+    if let (Some(stored), Purpose::Verify) = (&stored, purpose) {
+        facts.reverted = dropped::reverted(repo, target, stored);
     }
     let ignorable = |()| repo.checkout.check_ignorable(&target.plaintext);
     facts.ignore_failure = check_reaches_git(repo, target).and_then(ignorable).err();
@@ -127,7 +147,7 @@ fn add_local(repo: &Repo, target: &Target, purpose: Purpose, facts: &mut Facts) 
     if purpose != Purpose::Backup {
         let mut own_lock = Ok(());
         if !stands_alone(repo, target)? {
-            own_lock = check_lock_paths(repo);
+            own_lock = check_lock_path(repo, &target.id.stack);
         }
         match own_lock.and_then(|()| repo.journal.read(&target.id.stack)) {
             Ok(Some(mut lock)) => facts.latest = lock.latest.remove(&target.id.workspace),
@@ -263,22 +283,31 @@ pub fn check_reaches_git(repo: &Repo, target: &Target) -> Result<()> {
         .check_not_ignored(&repo.ledger.path, ledger::FILE)
 }
 
-/// Fails if `vault.lock` gives two Tier 0 stacks one lock.
-pub fn check_lock_paths(repo: &Repo) -> Result<()> {
+/// Fails if `vault.lock` gives another Tier 0 stack the lock of this one.
+pub fn check_lock_path(repo: &Repo, stack: &str) -> Result<()> {
     let pattern = repo.config.vault.lock.as_ref();
     let Some(pattern) = pattern.filter(|pattern| !pattern.is_unique()) else {
         return Ok(());
     };
-    let check = || {
-        let (mut users, stacks) = (HashMap::new(), repo.owners()?.stacks.iter());
-        for (stack, _) in stacks.filter(|(_, stack)| stack.files().is_some()) {
-            let path = pattern.fill(stack);
-            if let Some(other) = users.insert(path.clone(), stack) {
-                let error = error!("{other} and {stack} would share the lock {path}");
-                return Err(error.hint("use {path} in `vault.lock`"));
-            }
+    let (stacks, path) = (&repo.owners()?.stacks, pattern.fill(stack));
+    let users = repo.known.lock_users.get_or_init(|| {
+        let mut users: HashMap<_, Vec<_>> = HashMap::new();
+        for stack in stacks.values().filter(|stack| stack.files().is_some()) {
+            users
+                .entry(pattern.fill(&stack.path))
+                .or_default()
+                .push(stack.path.clone());
         }
-        Ok(())
+        users
+    });
+    let Some(other) = users
+        .get(&path)
+        .into_iter()
+        .flatten()
+        .find(|other| *other != stack)
+    else {
+        return Ok(());
     };
-    repo.known.lock_paths.get_or_init(check).clone()
+    let error = error!("{other} and {stack} would share the lock {path}");
+    Err(error.hint("use {path} in `vault.lock`"))
 }

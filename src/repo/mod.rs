@@ -4,6 +4,8 @@ mod ancestry;
 mod archive;
 pub mod checks;
 mod commit;
+mod common_ancestor;
+pub mod dropped;
 mod duplicates;
 mod engine_run;
 pub mod former;
@@ -13,6 +15,7 @@ mod loan;
 mod name;
 pub mod orphans;
 mod owners;
+mod push;
 mod reader;
 pub mod recorded;
 mod report;
@@ -24,13 +27,15 @@ mod transaction;
 pub mod working_copy;
 mod write;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use ancestry::{HISTORY_DEPTH, Strictness, add_origin, contains, judge, trace};
+pub use ancestry::{Strictness, add_origin, contains, judge, trace};
 pub use archive::Archive;
 pub use commit::{UPDATE, commit};
+pub use common_ancestor::common_ancestor;
 pub use engine_run::{Access, BOOTSTRAPPED, EngineRun, WRITING};
 pub use gather::{check, errored, gather, rescued_file};
 pub use history::history;
@@ -38,6 +43,7 @@ pub use loan::Loan;
 pub use name::{StateName, other_server};
 pub use owners::Claim;
 use owners::Owners;
+pub use push::Push;
 pub use reader::Reader;
 pub use report::{Entry, Outcome, Report, VersionReport};
 pub use run_locks::RunLocks;
@@ -93,8 +99,10 @@ struct Known {
     owners: OnceLock<Result<Owners>>,
     stranded: OnceLock<Result<Arc<[String]>>>,
     servers: OnceLock<Vec<(ServerId, Arc<Stack>)>>,
-    lock_paths: OnceLock<Result<()>>,
+    /// The Tier 0 stacks, by the path of their lock in Vault.
+    lock_users: OnceLock<HashMap<String, Vec<String>>>,
     links: Links,
+    commits: dropped::Commits,
     duplicates: duplicates::Duplicates,
     ledger_history: ancestry::LedgerHistory,
     /// Whether a state's entry means the server that its HCL names.

@@ -90,6 +90,9 @@ pub struct Report {
     /// Failures that belong to no one stack.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<Error>,
+    /// The files of rules that the command has put into effect, which belong in its commit.
+    #[serde(skip)]
+    pub rules: Vec<std::path::PathBuf>,
     /// The exit code of the command that `run` started.
     #[serde(skip)]
     pub command_code: Option<u8>,

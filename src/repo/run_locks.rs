@@ -138,7 +138,10 @@ impl<'a> RunLocks<'a> {
         let (repo, (working, done)) = (self.repo, mpsc::channel());
         let parents = env::var(env::PARENTS).unwrap_or_default();
         command.env(env::PARENTS, format!("{} {parents}", std::process::id()));
-        repo.checkout.inherited_locks()?.pass_on()?;
+        // If a `run` that only lends plaintexts is killed, the calls below it are their last users.
+        if repo.is_focused || !self.written.is_empty() {
+            repo.checkout.inherited_locks()?.pass_on()?;
+        }
         repo.databases.disconnect();
         std::thread::scope(|scope| {
             scope.spawn(move || renew_until(repo, &done));

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexSet;
 
 use super::recorded::{self, LedgerChange};
-use super::{LedgerUpdate, Reader, Removal, Repo, WriteOptions, WriteResult, ancestry, gather};
+use super::{
+    LedgerUpdate, Reader, Removal, Repo, WriteOptions, WriteResult, ancestry, dropped, gather,
+};
 use crate::backend::Write;
 use crate::error::{Error, Kind, Problem, Result, error};
 use crate::fs::LockGuard;
@@ -22,7 +24,9 @@ use crate::{backend, engine, fs};
 
 #[derive(Default)]
 struct Plan {
-    kept: Vec<Version>,
+    kept: Vec<(Version, Reason)>,
+    /// Whether the base of a state that is no file any more becomes a kept copy.
+    retires_base: bool,
     /// Of one version: any write after the first takes what the first stored.
     writes: Vec<(Address, Write)>,
     ledger: Option<LedgerChange>,
@@ -187,8 +191,8 @@ impl<'a> Transaction<'a> {
 
     /// With no plaintext, its base stands for this clone's work.
     fn check_base(&self, new: &Version, accept: Option<Verdict>) -> Result<()> {
-        let (id, base) = (&self.target.id, self.repo.base(self.target));
-        let Some(base) = base.unmerged(new, &self.repo.encryption) else {
+        let id = &self.target.id;
+        let Some(base) = dropped::unmerged(self.repo, self.target, new) else {
             return Ok(());
         };
         let verdict = judge(new, Some(&base));
@@ -350,8 +354,15 @@ impl<'a> Transaction<'a> {
     }
 
     /// Plans to keep versions that no write or removal would, such as the sides of a git conflict.
-    pub fn keep<'v>(&mut self, versions: impl Iterator<Item = &'v Version>) {
-        self.plan.kept.extend(versions.cloned());
+    pub fn keep<'v>(&mut self, versions: impl Iterator<Item = &'v Version>, reason: Reason) {
+        self.plan
+            .kept
+            .extend(versions.map(|version| (version.clone(), reason)));
+    }
+
+    /// Plans to turn the base of a state that has become a row into a kept copy.
+    pub fn retire_base(&mut self) {
+        self.plan.retires_base = self.target.address.is_remote() && !self.repo.dry_run;
     }
 
     /// Keeps the plaintext, and any that is made later, from git and from other users.
@@ -375,8 +386,8 @@ impl<'a> Transaction<'a> {
 
     fn carry_out(&mut self, plan: Plan) -> Result<WriteResult> {
         let (repo, target, mut result) = (self.repo, self.target, WriteResult::default());
-        for version in &plan.kept {
-            self.keep_now(version, Reason::Overridden)?;
+        for (version, reason) in &plan.kept {
+            self.keep_now(version, *reason)?;
         }
         for (address, mut write) in plan.writes {
             if let Some((_, stored)) = &result.stored {
@@ -416,6 +427,9 @@ impl<'a> Transaction<'a> {
             self.keep_and_remove(address, found)?;
             self.reader.assume(address, Ok(Found::Nothing));
             result.removed.push(address.to_string());
+        }
+        if plan.retires_base {
+            repo.base(target).remove()?;
         }
         Ok(result)
     }

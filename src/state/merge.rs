@@ -17,12 +17,13 @@ pub enum Side {
 pub type Takes = BTreeMap<String, Side>;
 
 pub enum Merged {
-    Clean(State),
-    /// The addresses that both sides changed and no choice settles.
-    Conflicts(Vec<String>),
+    /// With the addresses of the choices that it needed.
+    Clean(State, Vec<String>),
+    /// The addresses that both sides changed and no choice settles, and those that one does.
+    Conflicts(Vec<String>, Vec<String>),
 }
 
-/// Without a base nothing counts as removed, so an instance that only one side has is kept.
+/// Without a base, nothing says whether what only one side has was made there or destroyed on the other.
 pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) -> Result<Merged> {
     if ours.lineage != theirs.lineage {
         let error = error!("the two sides have different lineages, so they are not of one state");
@@ -41,8 +42,11 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
         items: sides.map(Parts::by_address),
         as_f64: ours.rounded || theirs.rounded || base.is_some_and(|base| base.rounded),
         exact: if is_rounded { Side::Theirs } else { Side::Ours },
+        has_base: base.is_some(),
         takes,
         conflicts: Vec::new(),
+        settled: Vec::new(),
+        doubled: doubled(&our_parts, &their_parts),
     };
     let resources = merger.resources(base_parts.as_ref(), &our_parts, &their_parts);
     let outputs = merger.items(&our_parts.outputs, &their_parts.outputs);
@@ -51,7 +55,7 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
         named.push((address["output.".len()..].into(), text));
     }
     if !merger.conflicts.is_empty() {
-        return Ok(Merged::Conflicts(merger.conflicts));
+        return Ok(Merged::Conflicts(merger.conflicts, merger.settled));
     }
     let serial = ours.serial.max(theirs.serial).saturating_add(1).to_string();
     let (serial, outputs) = (("serial", serial), ("outputs", object(&named, &[])));
@@ -60,7 +64,26 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
     let mut merged = State::parse(json::reformat(&text, &Layout::detect(ours.text()))?)?;
     merged.add_parent(ours);
     merged.add_parent(theirs);
-    Ok(Merged::Clean(merged))
+    Ok(Merged::Clean(merged, merger.settled))
+}
+
+/// The addresses of the objects that the sides have at different ones, neither of which the other side has.
+fn doubled(ours: &Parts<'_>, theirs: &Parts<'_>) -> Vec<[String; 2]> {
+    let [(our_items, our_objects), (their_items, their_objects)] =
+        [ours, theirs].map(|parts| (Parts::by_address(Some(parts)), parts.objects_by_address()));
+    let only_theirs = their_objects
+        .into_iter()
+        .filter(|(address, _)| !our_items.contains_key(address));
+    let only_theirs: HashMap<_, _> = only_theirs
+        .map(|(address, object)| (object, address))
+        .collect();
+    let only_ours = our_objects
+        .into_iter()
+        .filter(|(address, _)| !their_items.contains_key(address));
+    let pair = |(address, object): (&str, String)| {
+        Some([address.into(), (*only_theirs.get(&object)?).into()])
+    };
+    only_ours.filter_map(pair).collect()
 }
 
 struct Merger<'a> {
@@ -69,8 +92,12 @@ struct Merger<'a> {
     as_f64: bool,
     /// The side with the exact digits, which is taken where the two are equal.
     exact: Side,
+    has_base: bool,
+    /// Pairs of addresses at which the two sides have one object.
+    doubled: Vec<[String; 2]>,
     takes: &'a Takes,
     conflicts: Vec<String>,
+    settled: Vec<String>,
 }
 
 impl<'a> Merger<'a> {
@@ -82,15 +109,27 @@ impl<'a> Merger<'a> {
         if equal(ours, theirs) {
             return self.exact;
         }
-        match self.takes.get(address) {
-            Some(side) => *side,
-            None if equal(ours, base) => Side::Theirs,
-            None if equal(theirs, base) => Side::Ours,
-            None => {
-                self.conflicts.push(address.into());
-                Side::Ours
+        // If the base has the object at one of the two addresses, only one side has moved it.
+        let is_moved_apart = |pair: &[String; 2]| {
+            pair.iter().any(|it| it == address)
+                && pair
+                    .iter()
+                    .all(|it| !self.items[0].contains_key(it.as_str()))
+        };
+        if self.has_base && !self.doubled.iter().any(is_moved_apart) {
+            if equal(ours, base) {
+                return Side::Theirs;
+            }
+            if equal(theirs, base) {
+                return Side::Ours;
             }
         }
+        let Some(side) = self.takes.get(address) else {
+            self.conflicts.push(address.into());
+            return Side::Ours;
+        };
+        self.settled.push(address.into());
+        *side
     }
 
     fn items(&mut self, ours: &'a [Item<'a>], theirs: &'a [Item<'a>]) -> Vec<(&'a str, &'a str)> {
@@ -196,12 +235,12 @@ mod tests {
             let (base, ours, theirs) = (state(1, base), state(2, ours), state(4, theirs));
             let run = |takes: &Takes| merge(Some(&base), &ours, &theirs, takes).unwrap();
             let mut conflicts = match run(&Takes::new()) {
-                Merged::Conflicts(conflicts) => conflicts,
-                Merged::Clean(_) => Vec::new(),
+                Merged::Conflicts(conflicts, _) => conflicts,
+                Merged::Clean(..) => Vec::new(),
             };
             conflicts.sort();
             assert!(conflicts.iter().eq(takes.keys()));
-            let Merged::Clean(merged) = run(&takes) else {
+            let Merged::Clean(merged, _) = run(&takes) else {
                 panic!("the choices settle every conflict")
             };
             assert!(diff(Some(&merged), Some(&state(5, expected)), false).is_empty());

@@ -119,9 +119,21 @@ impl<'a> Parts<'a> {
 
     /// A name for each real object that the state manages, which stays when the object changes or moves.
     pub fn objects(&self) -> Vec<String> {
+        self.objects_by_address()
+            .into_iter()
+            .map(|(_, object)| object)
+            .collect()
+    }
+
+    pub fn objects_by_address(&self) -> Vec<(&str, String)> {
         let managed = self.resources.iter().filter(|resource| resource.managed);
         managed
-            .flat_map(|resource| resource.instances.iter().map(|item| resource.object(item)))
+            .flat_map(|resource| {
+                resource
+                    .instances
+                    .iter()
+                    .map(|item| (&*item.address, resource.object(item)))
+            })
             .collect()
     }
 

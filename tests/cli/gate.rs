@@ -320,3 +320,46 @@ fn a_dependency_is_read_on_the_present_connection_and_a_provisioner_may_read_its
         .expect(0, APPLY, &["seen = \"real\""]);
     world.made_once("app.a net.a");
 }
+
+#[test]
+fn a_module_in_json_and_a_check_block_are_read_as_the_engine_reads_them() {
+    let world = World::gated(&[], &[]);
+    world.module("net", "").sh("tofu apply -auto-approve");
+    let module = serde_json::json!({
+    "variable": {"env": {"default": "qa"}},
+    "locals": [{"//": "a comment", "net": "${path.module}/../${lower(\"NET\")}"}],
+    "terraform": {"backend": {"local": {"path": "${var.env}.tfstate"}}},
+    "data": {"terraform_remote_state": {"n": [{"backend": "local", "config": {"path": "${local.net}/terraform.tfstate"}}]}},
+    "output": {"seen": {"value": "${data.terraform_remote_state.n.outputs.o}"}},
+    });
+    world.write("app/main.tf.json", module.to_string());
+    world.at("app").expect(
+        0,
+        "tofu init; tofu apply -auto-approve -no-color",
+        &["seen = \"real\"", "app: encrypted"],
+    );
+    assert!(world.exists("app/qa.tfstate.enc"));
+
+    let checked = world.module("checked", "");
+    checked.write("check.tf", "check \"c\" {\n  data \"terraform_remote_state\" \"n\" {\n    backend = \"local\"\n    config = { path = \"../net/terraform.tfstate\" }\n  }\n  assert {\n    condition = data.terraform_remote_state.n.outputs.o == \"real\"\n    error_message = \"unseen\"\n  }\n}\n");
+    assert!(
+        !checked
+            .sh("tofu apply -auto-approve 2>&1")
+            .contains("Warning")
+    );
+    world.made_once("checked.a net.a");
+}
+
+#[test]
+fn two_stacks_with_one_lock_stop_no_third() {
+    let world = World::gated(&["dev/db", "prod/db", "net"], &[]).vault();
+    world.write(
+        ".tgstate.yaml",
+        format!("vault:\n  lock: secret/{}/{{name}}\n", world.name),
+    );
+    world.stack("net").sh(APPLY);
+    world
+        .stack("dev/db")
+        .expect(1, APPLY, &["would share the lock"]);
+    world.made_once("net.a");
+}

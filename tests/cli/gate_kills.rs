@@ -31,6 +31,7 @@ fn the_lock_stands_while_an_engine_outlives_its_gate_and_the_next_call_stores_it
     }
     world.expect(4, "tgstate unlock a --yes", &["is locked by"]);
     world.sh("touch ~/go");
+    other.expect(3, APPLY, &["abandoned"]);
     unit.sh(PLAN);
     assert!(digest(&world.sops("a")).ends_with(":aslow"));
     other.expect(3, &at_once, &["git pull"]);
@@ -49,6 +50,10 @@ fn a_call_stores_its_result_whoever_is_killed_above_it() {
             "kill -KILL",
         ),
         ("exec terragrunt apply -auto-approve", "kill -KILL"),
+        (
+            "exec tgstate run a -- terragrunt apply -auto-approve",
+            "kill -KILL",
+        ),
     ] {
         let world = before_a_slow_apply();
         let wrapper = world.stack("a").spawn(line);
@@ -59,6 +64,9 @@ fn a_call_stores_its_result_whoever_is_killed_above_it() {
         eventually("the result is stored", || {
             digest(&world.sops("a")).ends_with(":aslow")
         });
+        if !line.contains("bash") {
+            eventually("the plaintext is gone", || !world.exists(&plain("a")));
+        }
         world.stack("a").sh(APPLY);
         assert_eq!(
             world.sh("vault kv get -field=locked secret/$NAME/a"),

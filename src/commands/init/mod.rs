@@ -13,7 +13,7 @@ use crate::checkout::PLAINTEXT_PATTERNS;
 use crate::error::{Result, error, some_of};
 use crate::hcl::{GENERATED, STACK_FILE};
 use crate::notice::warning;
-use crate::records::Encryption;
+use crate::records::{Encryption, ledger};
 use crate::repo::{Outcome, Repo, Report, Selection, stacks};
 use crate::sops::{self, RULES_FILE, Recipients};
 use crate::stack::{CACHE, Target};
@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> Result<Report> {
     setup.settings(transit_pattern(repo, &existing))?;
     setup.rules(existing.iter().map(|(_, listed)| listed))?;
     setup.git_files(&targets)?;
-    setup.diff_driver()?;
+    setup.drivers()?;
     if !args.no_guard {
         guard::add(repo, &mut setup.report)?;
     }
@@ -197,7 +197,7 @@ impl Setup<'_> {
         let checkout = &self.repo.checkout;
         let mut ignored = IndexSet::from(PLAINTEXT_PATTERNS.map(String::from));
         ignored.extend([".terraform/".into(), format!("{CACHE}/")]);
-        let mut attributes = IndexSet::from(["*.tfstate.enc diff=tgstate".to_owned()]);
+        let mut encrypted = IndexSet::from(["*.tfstate.enc".to_owned()]);
         let mut is_blocked = false;
         let is_inside =
             |it: &&Target| !it.is_in_cache() && it.plaintext.starts_with(&checkout.root);
@@ -205,7 +205,7 @@ impl Setup<'_> {
             let name = fs::name(&target.plaintext);
             if !name.ends_with(".tfstate") {
                 ignored.extend(checkout.own_patterns(&target.plaintext));
-                attributes.insert(format!("{}.enc diff=tgstate", name.replace(' ', "?")));
+                encrypted.insert(format!("{}.enc", name.replace(' ', "?")));
             }
             let file = target.encrypted_file();
             is_blocked |= checkout.ignore.own_rule(&file, false).is_some();
@@ -218,42 +218,67 @@ impl Setup<'_> {
             }
         }
         ignored.extend(is_blocked.then(|| "!*.tfstate.enc".into()));
-        self.add_lines(".gitignore", ignored)?;
-        self.add_lines(".gitattributes", attributes)
+        self.add_lines(&checkout.path(".gitignore"), ignored)?;
+        // Git would merge by lines in a clone that lacks the driver, so only each clone's own file names that.
+        let attributes = encrypted
+            .iter()
+            .flat_map(|name| [format!("{name} diff=tgstate"), format!("{name} -merge")]);
+        self.add_lines(&checkout.path(".gitattributes"), attributes.collect())?;
+        let Some(git) = &checkout.git else {
+            return Ok(());
+        };
+        encrypted.insert(ledger::FILE.into());
+        let attributes = encrypted.iter().map(|name| format!("{name} merge=tgstate"));
+        self.add_lines(&git.common.join("info/attributes"), attributes.collect())
     }
 
-    fn add_lines(&mut self, name: &str, lines: IndexSet<String>) -> Result<()> {
-        let path = self.repo.checkout.path(name);
-        let present = fs::read_text(&path, fs::CONFIG_LIMIT)?.unwrap_or_default();
+    fn add_lines(&mut self, path: &Path, lines: IndexSet<String>) -> Result<()> {
+        let present = fs::read_text(path, fs::CONFIG_LIMIT)?.unwrap_or_default();
         let mut missing = Vec::from_iter(lines);
         missing.retain(|line| !present.lines().any(|known| known.trim_end() == line));
         if missing.is_empty() {
-            self.report.note(name, Outcome::Kept, "");
+            self.report
+                .note(&self.repo.checkout.show(path), Outcome::Kept, "");
             return Ok(());
         }
-        self.append(&path, &(missing.join("\n") + "\n"), some_of(&missing, 8))
+        self.append(path, &(missing.join("\n") + "\n"), some_of(&missing, 8))
     }
 
-    /// git takes the program from the clone's own configuration, so each clone runs `init` once.
-    fn diff_driver(&mut self) -> Result<()> {
-        const KEY: &str = "diff.tgstate.textconv";
+    /// git takes the programs from the clone's own configuration, so each clone runs `init` once.
+    fn drivers(&mut self) -> Result<()> {
         let Some(git) = &self.repo.checkout.git else {
             return Ok(());
         };
-        if git.run("config --get", &[KEY.as_ref()]).is_ok() {
-            self.report.note("git config", Outcome::Kept, KEY);
-            return Ok(());
-        }
         let program = match (which::which("tgstate"), std::env::current_exe()) {
             (Err(_), Ok(path)) => path.display().to_string(),
             _ => "tgstate".into(),
         };
-        if !self.repo.dry_run {
-            let command = format!("{} textconv", shell_words::quote(&program));
-            git.run("config --local", &[KEY.as_ref(), command.as_ref()])?;
+        for (key, words, purpose) in [
+            (
+                "diff.tgstate.textconv",
+                "textconv",
+                "`git diff` shows a summary",
+            ),
+            (
+                "merge.tgstate.driver",
+                "merge-driver %O %A %B %P",
+                "a later version wins a merge",
+            ),
+        ] {
+            if git.run("config --get", &[key.as_ref()]).is_ok() {
+                self.report.note("git config", Outcome::Kept, key);
+                continue;
+            }
+            if !self.repo.dry_run {
+                let command = format!("{} {words}", shell_words::quote(&program));
+                git.run("config --local", &[key.as_ref(), command.as_ref()])?;
+            }
+            self.report.note(
+                "git config",
+                Outcome::Extended,
+                format!("{key}, so that {purpose}"),
+            );
         }
-        let detail = format!("{KEY}, so that `git diff` shows a summary");
-        self.report.note("git config", Outcome::Extended, detail);
         Ok(())
     }
 }

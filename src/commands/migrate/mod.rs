@@ -169,6 +169,9 @@ impl Migration<'_> {
                 transaction.remove(&source.address, why)?;
             }
         }
+        if self.args.discard_source {
+            transaction.retire_base();
+        }
         entry.conclude(transaction.commit()?, Outcome::Migrated);
         if entry.outcome == Outcome::Migrated {
             entry.remark(format!("from {}", newest.label));
