@@ -2,10 +2,10 @@
 //!
 //! It is a file with a line of JSON for each call, and lasts no longer than the `run`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Kind, Result};
@@ -48,6 +48,42 @@ impl From<Failure> for Error {
             message,
             hint,
         }
+    }
+}
+
+impl Line {
+    /// Whether the gate refused the call, or found its state locked.
+    fn was_stopped(&self) -> bool {
+        let has_failed =
+            !self.errors.is_empty() || self.states.iter().any(|state| state.error.is_some());
+        has_failed && [3, 4].contains(&self.code)
+    }
+}
+
+impl State {
+    /// Returns a failure that must not keep what an earlier call has stored out of the commit.
+    fn enter(self, repo: &Repo, entries: &mut BTreeMap<StateId, Entry>) -> Option<Error> {
+        let target = repo.target_at(
+            self.id.clone(),
+            self.address.in_workspace(&self.id.workspace),
+        );
+        let entry = entries
+            .entry(self.id)
+            .or_insert_with(|| Entry::new(&target).with(Outcome::Same));
+        if let (Some((lineage, serial)), None) = (self.stored, &entry.error) {
+            (entry.lineage, entry.serial) = (Some(lineage), Some(serial));
+            entry.outcome = if target.address.is_remote() {
+                Outcome::Recorded
+            } else {
+                Outcome::Encrypted
+            };
+        }
+        let error = Error::from(self.error?);
+        if entry.outcome.is_stored() {
+            return Some(error.within(&target.id));
+        }
+        *entry = std::mem::take(entry).failed(error);
+        None
     }
 }
 
@@ -94,46 +130,31 @@ impl CallLog {
         serde_json::to_string(&line).is_ok_and(|line| fs::tell(path.as_ref(), &(line + "\n")))
     }
 
-    /// All calls as one report. Its `command_code` is that of the first call which was refused or locked.
-    pub fn read(self, repo: &Repo) -> Result<Report> {
+    /// Adds the calls to the report of the `run`. Their failures are repeated only after Terragrunt, which buries them in
+    /// its own log. An engine's has just been shown, and a script may have dealt with one.
+    pub fn add_to(self, repo: &Repo, report: &mut Report, is_terragrunt: bool) -> Result<()> {
         let text = fs::read_text(&self.path, fs::STATE_LIMIT)?.unwrap_or_default();
-        let (mut report, mut entries) = (Report::default(), IndexMap::new());
+        let entries = report.stacks.drain(..).map(|entry| (entry.id(), entry));
+        let mut entries = BTreeMap::from_iter(entries);
         for line in text.lines().flat_map(serde_json::from_str::<Line>) {
-            let has_failed =
-                !line.errors.is_empty() || line.states.iter().any(|state| state.error.is_some());
-            if has_failed && [3, 4].contains(&line.code) {
-                report.command_code.get_or_insert(line.code);
+            let is_vague =
+                report.command_code == Some(1) || is_terragrunt && report.command_code == Some(0);
+            if is_vague && line.was_stopped() {
+                report.command_code = Some(line.code);
             }
-            report
-                .errors
-                .extend(line.errors.into_iter().map(Error::from));
-            if line.root.as_ref() != Some(&repo.checkout.root) {
-                continue;
+            let mut errors = Vec::from_iter(line.errors.into_iter().map(Error::from));
+            let is_here = line.root.as_ref() == Some(&repo.checkout.root);
+            for state in if is_here { line.states } else { Vec::new() } {
+                if state.error.is_none() || is_terragrunt {
+                    errors.extend(state.enter(repo, &mut entries));
+                }
             }
-            for state in line.states {
-                let target = repo.target_at(
-                    state.id.clone(),
-                    state.address.in_workspace(&state.id.workspace),
-                );
-                let entry = entries
-                    .entry(state.id)
-                    .or_insert_with(|| Entry::new(&target).with(Outcome::Same));
-                if let Some((lineage, serial)) = state.stored {
-                    (entry.lineage, entry.serial) = (Some(lineage), Some(serial));
-                    entry.outcome = if target.address.is_remote() {
-                        Outcome::Recorded
-                    } else {
-                        Outcome::Encrypted
-                    };
-                }
-                if let Some(error) = state.error {
-                    *entry = std::mem::take(entry).failed(error.into());
-                }
+            if is_terragrunt {
+                report.errors.extend(errors);
             }
         }
-        entries.sort_keys();
         report.stacks = entries.into_values().collect();
-        Ok(report)
+        Ok(())
     }
 }
 

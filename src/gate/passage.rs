@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -217,33 +217,11 @@ impl<'a> Passage<'a> {
         let (Some(own), Some(_)) = (self.own_run(), code) else {
             return Ok(());
         };
-        let plaintext = &own.target.plaintext;
-        // After a `git clean`, the engine has written to a file with no name.
-        if let Some(file) = open_state.filter(|file| {
-            file.metadata()
-                .is_ok_and(|meta| meta.nlink() == 0 && meta.len() > 0)
-        }) && !plaintext.metadata().is_ok_and(|meta| meta.len() > 0)
-        {
-            fs::write(
-                plaintext,
-                &fs::read_file(&file, fs::STATE_LIMIT)?,
-                fs::PRIVATE,
-            )?;
+
+        if let Some(file) = open_state {
+            put_back(&file, &own.target.plaintext)?;
         }
-        let errored = placement.call.dir.join(ERRORED);
-        let is_elsewhere = own
-            .target
-            .stack
-            .as_ref()
-            .is_none_or(|stack| !errored.starts_with(&stack.dir));
-        if is_elsewhere && let Some(text) = fs::read_text(&errored, fs::STATE_LIMIT)? {
-            fs::write(
-                &rescued_file(placement.repo, &own.target.id),
-                &text,
-                fs::PRIVATE,
-            )?;
-            fs::remove(&errored)?;
-        }
+        rescue_errored(placement, &own.target)?;
         if !placement.call.is_init() {
             copies::remove(placement, &own.target)?;
         }
@@ -258,4 +236,29 @@ impl<'a> Passage<'a> {
         }
         Ok(())
     }
+}
+
+/// After a `git clean`, the engine has written to a file with no name.
+fn put_back(file: &File, plaintext: &Path) -> Result<()> {
+    let is_lost = file
+        .metadata()
+        .is_ok_and(|meta| meta.nlink() == 0 && meta.len() > 0);
+    if !is_lost || plaintext.metadata().is_ok_and(|meta| meta.len() > 0) {
+        return Ok(());
+    }
+    let text = fs::read_file(file, fs::STATE_LIMIT)?;
+    fs::write(plaintext, &text, fs::PRIVATE)
+}
+
+/// A folder outside the stack's may be deleted, or not be looked at by the next call.
+fn rescue_errored(placement: &Placement<'_>, own: &Target) -> Result<()> {
+    let file = placement.call.dir.join(ERRORED);
+    if own.stack.iter().any(|stack| file.starts_with(&stack.dir)) {
+        return Ok(());
+    }
+    let Some(text) = fs::read_text(&file, fs::STATE_LIMIT)? else {
+        return Ok(());
+    };
+    fs::write(&rescued_file(placement.repo, &own.id), &text, fs::PRIVATE)?;
+    fs::remove(&file)
 }

@@ -363,3 +363,15 @@ fn two_stacks_with_one_lock_stop_no_third() {
         .expect(1, APPLY, &["would share the lock"]);
     world.made_once("net.a");
 }
+
+#[test]
+fn a_later_refusal_keeps_no_stored_result_out_of_the_commit() {
+    let world = World::gated(&["a"], &[]).ungated();
+    let script = format!("cd stacks/a; {APPLY}; {APPLY} -state=other || exit 1");
+    world.expect(
+        3,
+        &format!("tgstate run --commit -- sh -c '{script}'"),
+        &["encrypted serial 1"],
+    );
+    assert_eq!(world.sh("git status --porcelain"), "");
+}
