@@ -146,7 +146,7 @@ impl Committing {
         Ok(repo)
     }
 
-    fn push<'a>(&self, repo: &'a Repo) -> Result<Option<Push<'a>>> {
+    pub fn push<'a>(&self, repo: &'a Repo) -> Result<Option<Push<'a>>> {
         self.push
             .as_ref()
             .map(|branch| Push::new(repo, branch.as_deref()))

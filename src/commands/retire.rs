@@ -67,7 +67,9 @@ pub fn run(args: &Args) -> Result<Report> {
     };
     entries.retain(|entry| entry.outcome != Outcome::Skipped);
     if entries.is_empty() {
-        return Err(nothing_done.hint("`tgstate status` lists what no stack claims; remove a stack's folder, or destroy a variant's resources, before retiring its state"));
+        let hint = "`tgstate status` lists what no stack claims; \
+            first remove a stack's folder, or destroy a variant's resources";
+        return Err(nothing_done.hint(hint));
     }
     let report = Report::saving(repo, entries);
     Ok(args.writing.finish(repo, report, "retire state"))

@@ -141,7 +141,8 @@ impl<'a> Placement<'a> {
         );
         let retire = StateId::new(&id.stack, DEFAULT_WORKSPACE).run("retire", "");
         let hint = format!(
-            "if it has moved, {retire}; `tgstate migrate` moves only between the tiers, so otherwise run `tgstate decrypt` on the old HCL, and `init -migrate-state` outside the gate"
+            "if it has moved, {retire}; `tgstate migrate` moves only between the tiers, \
+             so otherwise run `tgstate decrypt` on the old HCL, and `init -migrate-state` outside the gate"
         );
         Err(error.refused(Problem::Unmigrated).hint(hint))
     }

@@ -15,7 +15,7 @@ use std::sync::OnceLock;
 
 use blobs::Blobs;
 pub use ignore::Ignore;
-pub use remote::RemoteBranch;
+pub use remote::{Change, RemoteBranch};
 
 use crate::error::{Context, Error, Result, error};
 use crate::{env, fs};
@@ -138,7 +138,14 @@ impl Git {
         })?;
         if !output.status.success() {
             let verb = command.get_args().next().unwrap_or_default().display();
-            let reason = String::from_utf8_lossy(&output.stderr);
+            // A hook may give its reason on either stream.
+            let is_push = command.get_args().next() == Some("push".as_ref());
+            let said = [
+                if is_push { output.stdout } else { Vec::new() },
+                output.stderr,
+            ]
+            .concat();
+            let reason = String::from_utf8_lossy(&said);
             return Err(error!("git {verb} failed: {}", reason.trim()));
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
@@ -191,6 +198,11 @@ impl Git {
     /// Files that differ from `HEAD`, new ones included.
     pub fn uncommitted(&self) -> Result<HashSet<PathBuf>> {
         self.files("status --porcelain -z --no-renames -uall", 3)
+    }
+
+    /// Tracked files that the work tree has otherwise than a commit.
+    pub fn differing_from(&self, commit: &str) -> Result<HashSet<PathBuf>> {
+        self.files(&format!("diff --name-only --no-renames -z {commit} --"), 0)
     }
 
     /// Files changed by commits that no remote is known to have. Without a remote there is nowhere to push.

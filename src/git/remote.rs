@@ -7,6 +7,9 @@ use super::Git;
 use crate::error::{Context, Result, error};
 use crate::fs;
 
+/// A file and its new text, or none if it is to go.
+pub type Change = (PathBuf, Option<String>);
+
 pub struct RemoteBranch<'a> {
     git: &'a Git,
     remote: String,
@@ -14,11 +17,25 @@ pub struct RemoteBranch<'a> {
 }
 
 impl<'a> RemoteBranch<'a> {
-    /// The branch of this name, else the one that is checked out, on the remote that `git push` would use.
+    /// The branch of this name, else the one that `git push` would go to, on the remote that it would use.
     pub fn of(git: &'a Git, name: Option<&str>) -> Result<Self> {
         let line = |words, more: &[&OsStr]| Some(git.run(words, more).ok()?.trim().to_owned());
         let current = line("symbolic-ref --quiet --short HEAD", &[]);
-        let Some(name) = name.map(String::from).or(current.clone()) else {
+        let configured = || {
+            let tracking = line("rev-parse --symbolic-full-name @{push}", &[])?;
+            Some(
+                tracking
+                    .strip_prefix("refs/remotes/")?
+                    .split_once('/')?
+                    .1
+                    .to_owned(),
+            )
+        };
+        let Some(name) = name
+            .map(String::from)
+            .or_else(configured)
+            .or(current.clone())
+        else {
             return Err(
                 error!("no branch is checked out, so there is none to push to")
                     .hint("name one, as in --push=main"),
@@ -78,29 +95,41 @@ impl<'a> RemoteBranch<'a> {
             format!("refs/tgstate-fetched/{}", std::process::id()),
         );
         let words = "fetch --quiet --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc --refmap= --";
-        if let Err(error) = git.run(
-            words,
-            &[self.remote.as_ref(), format!("+{name}:{scratch}").as_ref()],
-        ) {
+        let fetch = || {
+            git.run(
+                words,
+                &[self.remote.as_ref(), format!("+{name}:{scratch}").as_ref()],
+            )
+        };
+        if let Err(error) = fetch() {
             let listed = git.run("ls-remote --", &[self.remote.as_ref(), name.as_ref()]);
-            let is_absent = listed.is_ok_and(|lines| lines.is_empty());
-            return if is_absent { Ok(None) } else { Err(error) };
+            if listed.map_err(|_| error)?.is_empty() {
+                return Ok(None);
+            }
+            // Someone has made it meanwhile.
+            fetch()?;
         }
         let commit = git.resolve(&scratch);
         git.run("update-ref -d", &[scratch.as_ref()])?;
         Ok(commit)
     }
 
-    /// Whether a commit has come from the remote, as far as this clone can tell.
-    pub fn has_seen(&self, commit: &str) -> bool {
+    /// The newest commit of the checked-out line that has come from the remote, as far as this clone can tell.
+    pub fn published_ancestor(&self) -> Option<String> {
         let remotes = format!("--remotes={}", self.remote);
-        let own = self.git.run(
-            "rev-list -1",
-            &[commit.as_ref(), "--not".as_ref(), remotes.as_ref()],
-        );
-        let boundary = std::fs::read_to_string(self.git.common.join("shallow")).unwrap_or_default();
-        own.is_ok_and(|commits| commits.is_empty())
-            || boundary.lines().any(|fetched| fetched == commit)
+        let own = self
+            .git
+            .run("rev-list --first-parent HEAD --not", &[remotes.as_ref()])
+            .ok()?;
+        let Some(oldest) = own.lines().last() else {
+            return self.git.resolve("HEAD");
+        };
+        // A runner fetches its commit under no name.
+        let fetched = std::fs::read_to_string(self.git.common.join("shallow")).unwrap_or_default();
+        if fetched.lines().any(|commit| commit == oldest) {
+            return Some(oldest.into());
+        }
+        self.git.resolve(&format!("{oldest}^"))
     }
 
     pub fn push(&self, commit: &str) -> Result<()> {
@@ -125,13 +154,8 @@ impl<'a> RemoteBranch<'a> {
             .map(drop)
     }
 
-    /// A commit on `parent` in which these files have these texts, or are gone.
-    pub fn commit_on(
-        &self,
-        parent: &str,
-        files: &[(PathBuf, Option<String>)],
-        subject: &str,
-    ) -> Result<String> {
+    /// A commit on `parent` that makes these changes: the one that is checked out, if that does nothing else.
+    pub fn commit_on(&self, parent: &str, files: &[Change], subject: &str) -> Result<String> {
         let (git, mut entries) = (self.git, String::new());
         for (file, text) in files {
             let blob = text
@@ -152,6 +176,15 @@ impl<'a> RemoteBranch<'a> {
         run("read-tree", &[parent.as_ref()], "")?;
         run("update-index -z --index-info", &[], &entries)?;
         let tree = run("write-tree", &[], "")?;
+        let own = git
+            .run("rev-parse HEAD HEAD^@ HEAD^{tree}", &[])
+            .unwrap_or_default();
+        if let [head, only_parent, its_tree] = Vec::from_iter(own.lines())[..]
+            && only_parent == parent
+            && its_tree == tree.trim()
+        {
+            return Ok(head.into());
+        }
         let mut command =
             git.command_of("commit-tree -p", &[parent.as_ref(), tree.trim().as_ref()]);
         git.give_identity(&mut command);

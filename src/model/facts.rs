@@ -73,6 +73,8 @@ pub struct Facts {
     pub base: Option<Version>,
     /// The id and serial of a later version that a commit has taken back.
     pub reverted: Option<(String, u64)>,
+    /// Under `--push`, another version that the branch has.
+    pub on_branch: Option<Version>,
     /// Unless the ledger shows where that state went.
     pub last_write: Option<LastWrite>,
     pub latest: Option<Latest>,

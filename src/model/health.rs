@@ -3,7 +3,7 @@
 use super::{Address, Direction, Facts, Found, LastWrite, Role, StateCopy, StateId, Version};
 use super::{errored_refusal, refusal, shared_refusal, short_of_ledger};
 use crate::error::{Against, Error, Kind, Problem, Result, error, some_of};
-use crate::state::{LineageSerial, State, Verdict, VersionId, judge};
+use crate::state::{LineageSerial, State, Verdict, VersionId, judge, judge_later};
 use crate::vault::Latest;
 
 pub struct Finding {
@@ -60,6 +60,7 @@ pub fn health(id: &StateId, facts: &Facts) -> Vec<Finding> {
             None => health.absent(),
         }
         health.journal();
+        health.branch();
     }
     let passes = |finding: &Finding| [Read, Write].map(|to| !blocks(finding.problem, to));
     health.findings.sort_by_key(passes);
@@ -370,6 +371,23 @@ impl Health<'_> {
         let backup = facts.engine_backup.as_ref()?;
         let hint = restore(backup) + "; if it holds nothing of value, delete it";
         Some((format!("only the engine's backup {backup} is left"), hint))
+    }
+
+    fn branch(&mut self) {
+        let Some(theirs) = &self.facts.on_branch else {
+            return;
+        };
+        let error = match self
+            .facts
+            .state()
+            .map(|ours| (ours, judge_later(ours, theirs)))
+        {
+            Some((ours, verdict)) if verdict.refuses() => refusal(verdict, ours, theirs),
+            Some(_) => return,
+            None => error!("the branch to push to has a state, and this clone has none")
+                .refused(Problem::Missing),
+        };
+        self.add_refusal(error.hint("run `git pull`, or start the job again on the newest commit"));
     }
 
     fn journal(&mut self) {

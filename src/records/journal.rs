@@ -144,5 +144,6 @@ fn without_vault(error: Error) -> Result<Option<Lock>> {
         return Err(error);
     }
     let first = error.hint.clone().map_or(String::new(), |hint| hint + "; ");
-    Err(error.hint(first + "while Vault itself is being rebuilt, set TGSTATE_LOCAL_LOCK=1, or give `tgstate run` --local-lock"))
+    let hint = "while Vault is being rebuilt, use `run --local-lock` or TGSTATE_LOCAL_LOCK=1";
+    Err(error.hint(first + hint))
 }

@@ -66,3 +66,15 @@ pub fn reverted(repo: &Repo, target: &Target, stored: &Version) -> Option<(Strin
     let (revision, version) = later.max_by_key(|(_, version)| version.serial)?;
     Some((format!("git-{:.12}", revision.commit), version.serial))
 }
+
+/// Under `--push`, the branch's version of an encrypted state, unless it is the one here.
+pub fn on_branch(repo: &Repo, target: &Target, stored: Option<&Version>) -> Option<Version> {
+    let (tip, file) = (repo.push_tip.get()?, target.encrypted_file());
+    let text = repo.checkout.git_of(&file)?.file_in(tip, &file).ok()??;
+    if stored.and_then(Version::ciphertext) == Some(&text) {
+        return None;
+    }
+    repo.encryption
+        .decrypt_stored(text, "the state on the branch to push to")
+        .ok()
+}

@@ -129,6 +129,7 @@ fn add_local(repo: &Repo, target: &Target, purpose: Purpose, facts: &mut Facts) 
     if let (Some(stored), None) = (&stored, facts.version(Role::Plaintext)) {
         facts.base = dropped::unmerged(repo, target, stored);
     }
+    facts.on_branch = dropped::on_branch(repo, target, stored.as_ref());
     if let (Some(stored), Purpose::Verify) = (&stored, purpose) {
         facts.reverted = dropped::reverted(repo, target, stored);
     }
@@ -276,7 +277,8 @@ pub fn check_reaches_git(repo: &Repo, target: &Target) -> Result<()> {
     }
     let mut reaches_git = repo.checkout.check_not_ignored(&file, "*.enc");
     if file.iter().any(|name| name == GENERATED) {
-        reaches_git = reaches_git.map_err(|error| error.hint("run `tgstate init`, which adds an exception for a state outside the generated folder"));
+        let hint = "run `tgstate init`, which lets in a state that is outside the generated folder";
+        reaches_git = reaches_git.map_err(|error| error.hint(hint));
     }
     reaches_git?;
     repo.checkout

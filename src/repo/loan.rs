@@ -1,6 +1,7 @@
 //! A plaintext that was made for commands, and not for the user. Whichever command ends last removes it.
 //!
-//! A mark in the private folder says that it is lent, and outlasts a kill. Each user holds a lock that its command inherits.
+//! A mark in the private folder says that it is lent, and outlasts a kill. Each user holds a lock that its command
+//! inherits.
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -43,7 +43,7 @@ pub use loan::Loan;
 pub use name::{StateName, other_server};
 pub use owners::Claim;
 use owners::Owners;
-pub use push::Push;
+pub use push::{PUSH_TIP, Push};
 pub use reader::Reader;
 pub use report::{Entry, Outcome, Report, VersionReport};
 pub use run_locks::RunLocks;
@@ -88,6 +88,8 @@ pub struct Repo {
     pub databases: Databases,
     pub ledger: Ledger,
     pub journal: Journal,
+    /// Under `--push`, the commit that the results are to go on.
+    pub push_tip: OnceLock<String>,
     last_writes: LastWrites,
     is_focused: bool,
     known: Known,
@@ -143,6 +145,7 @@ impl Repo {
             databases: Databases::new(root, config.clone(), vault.clone()),
             dry_run: options.dry_run,
             known: Known::default(),
+            push_tip: env::var(PUSH_TIP).map_or_else(OnceLock::new, |tip| String::from(tip).into()),
             checkout,
             config,
             vault,

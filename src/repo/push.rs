@@ -1,17 +1,22 @@
-//! `--push`: puts the states that a command has committed on a remote's branch, and nothing else of this clone's.
+//! `--push`: puts the states that a command worked on onto a remote's branch, and nothing else of this clone's.
 //!
-//! If the branch has moved on, or this clone has commits of its own, the states go in a commit made on the branch's tip.
+//! Each file is merged three ways: as it was where this clone and the branch parted, as it is here, and as it is there.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::Repo;
-use super::commit::{Committed, INDEX_WAIT};
+use super::commit::{INDEX_WAIT, Scope};
 use crate::error::{Error, Problem, Result, error, some_of};
-use crate::git::{Git, RemoteBranch};
+use crate::fs;
+use crate::git::{Change, Git, RemoteBranch};
 use crate::notice::note;
-use crate::records::ledger;
+use crate::records::ledger::{self, Entries};
+use crate::sops::RULES_FILE;
 use crate::threads::LockTimeout;
 
+/// Tells the calls below a `run` which commit their results are to go on.
+pub const PUSH_TIP: &str = "TGSTATE_PUSH_TIP";
 /// How often others may get their push in first.
 const ATTEMPTS: usize = 30;
 
@@ -21,14 +26,19 @@ pub struct Push<'a> {
     branch: RemoteBranch<'a>,
 }
 
-/// A file and its new text, or none if it is to go.
-type Change = (PathBuf, Option<String>);
-
 /// What becomes of one file.
+#[derive(PartialEq)]
 enum Step {
     Leave,
     Take,
     Conflict,
+}
+
+/// One file where the two parted, here, and there.
+struct Sides {
+    base: Option<String>,
+    ours: Option<String>,
+    theirs: Option<String>,
 }
 
 impl<'a> Push<'a> {
@@ -43,156 +53,201 @@ impl<'a> Push<'a> {
         })
     }
 
-    /// Fails on whatever can be known to stop the push, before there is anything to lose.
+    /// Fails on whatever can be known to stop the push, before there is anything to lose. From here on, a state that
+    /// is behind the branch's is refused.
     pub fn check(&self) -> Result<()> {
         if self.git.incoming().is_some() {
             return Err(error!("git is in the middle of a merge or rebase")
                 .hint("finish it first, or leave --push out"));
         }
-        let free = LockTimeout::new(INDEX_WAIT.min(self.repo.checkout.lock_timeout.timeout))
-            .wait(|| self.git.check_index_free());
+        let wait = INDEX_WAIT.min(self.repo.checkout.lock_timeout.timeout);
+        let free = LockTimeout::new(wait).wait(|| self.git.check_index_free());
         free.map_err(|error| error.hint("if no git command is running, delete that file"))?;
-        self.branch
-            .check_push(&self.parent(self.git.resolve("HEAD").as_deref())?)
+        let (tip, rules) = (self.tip()?, self.repo.checkout.path(RULES_FILE));
+        if self.sides(&self.base(&tip), &tip, &rules)?.changed_there() {
+            let error = error!(
+                "{RULES_FILE} has changed on {}, so this clone would encrypt to the wrong people",
+                self.branch.name
+            );
+            return Err(error.refused(Problem::Recipients).hint("run `git pull`"));
+        }
+        self.branch.check_push(&tip)?;
+        self.repo.push_tip.get_or_init(|| tip);
+        Ok(())
     }
 
-    /// The branch's tip. A new branch starts at the newest commit at hand that the remote has.
-    fn parent(&self, local: Option<&str>) -> Result<String> {
-        if let Some(tip) = self.branch.tip()? {
+    /// The files that this clone has changed, and the branch does not have so.
+    pub fn unpublished(&self) -> Result<HashSet<PathBuf>> {
+        let tip = self
+            .repo
+            .push_tip
+            .get()
+            .cloned()
+            .map_or_else(|| self.tip(), Ok)?;
+        let (changed, differing) = (
+            self.git.differing_from(&self.base(&tip))?,
+            self.git.differing_from(&tip)?,
+        );
+        Ok(&(&changed & &differing) | &self.git.uncommitted()?)
+    }
+
+    /// The branch's last commit. A new branch starts at the newest one here that the remote has.
+    fn tip(&self) -> Result<String> {
+        if let Some(tip) = self
+            .branch
+            .tip()?
+            .or_else(|| self.branch.published_ancestor())
+        {
             return Ok(tip);
-        }
-        if let Some(local) = local.filter(|commit| self.branch.has_seen(commit)) {
-            return Ok(local.into());
         }
         let empty =
             || error!("the remote has no commit to build on").hint("run `git push` once yourself");
         self.branch.default_tip()?.ok_or_else(empty)
     }
 
-    pub(super) fn send(&self, committed: &Committed) -> Result<()> {
-        let mut parent = self.parent(committed.before.as_deref())?;
+    fn base(&self, tip: &str) -> String {
+        let base = self
+            .git
+            .run("merge-base HEAD", &[tip.as_ref()])
+            .ok()
+            .map(|commit| commit.trim().into());
+        base.or_else(|| self.branch.published_ancestor())
+            .unwrap_or(tip.into())
+    }
+
+    pub(super) fn send(&self, scope: &Scope) -> Result<()> {
+        self.send_to_branch(scope)
+            .map_err(|error| self.set_aside(scope, error))
+    }
+
+    fn send_to_branch(&self, scope: &Scope) -> Result<()> {
+        let mut tip = self.tip()?;
         for _ in 0..ATTEMPTS {
-            let (files, conflicts) = self.changes(committed, &parent)?;
-            if !files.is_empty() {
-                let commit = match &committed.made {
-                    Some(made) if committed.before.as_ref() == Some(&parent) => made.clone(),
-                    _ => self.branch.commit_on(&parent, &files, &committed.subject)?,
-                };
-                if let Err(error) = self.branch.push(&commit) {
-                    let earlier =
-                        std::mem::replace(&mut parent, self.parent(committed.before.as_deref())?);
-                    if parent == earlier {
-                        return Err(error);
-                    }
-                    continue;
-                }
-                note!("pushed `{}` to {}", committed.subject, self.branch.name);
+            let changes = self.changes(scope, &self.base(&tip), &tip)?;
+            if changes.is_empty() {
+                return Ok(());
             }
-            return if conflicts.is_empty() {
-                Ok(())
-            } else {
-                Err(self.set_aside(committed, &conflicts))
+            let commit = self.branch.commit_on(&tip, &changes, &scope.subject)?;
+            let Err(error) = self.branch.push(&commit) else {
+                note!("pushed `{}` to {}", scope.subject, self.branch.name);
+                return Ok(());
             };
+            let tried = std::mem::replace(&mut tip, self.tip()?);
+            if tip == tried {
+                return Err(error);
+            }
         }
         Err(error!("others kept pushing to {} first", self.branch.name))
     }
 
-    /// The files to change on top of `parent`, and those that cannot be.
-    fn changes(&self, committed: &Committed, parent: &str) -> Result<(Vec<Change>, Vec<String>)> {
-        let (mut files, mut conflicts, mut taken) = (Vec::new(), Vec::new(), Vec::new());
-        let (unpushed, path) = (self.git.unpushed()?, &self.repo.ledger.path);
-        let [before, ours, theirs] = self
-            .sides(committed, parent, path)?
-            .map(|text| text.map_or(Ok(ledger::Entries::new()), |text| ledger::parse(&text)));
-        let (mut before, ours, theirs) = (before?, ours?, theirs?);
-        for (file, id) in &committed.files {
-            let sides = self.sides(committed, parent, file)?;
-            let has_moved = id
-                .as_ref()
-                .and_then(|id| theirs.get(id))
-                .is_some_and(|entry| self.repo.file(&entry.address).as_ref() != Some(file));
-            match self.step(&sides, unpushed.contains(file), has_moved) {
+    /// What to change on top of `tip`. That is all or nothing, since half of a move would leave no state.
+    fn changes(&self, scope: &Scope, base: &str, tip: &str) -> Result<Vec<Change>> {
+        let (mut changes, mut conflicts) = (Vec::new(), Vec::new());
+        for file in &scope.states {
+            let sides = self.sides(base, tip, file)?;
+            match self.step(&sides) {
                 Step::Leave => {}
-                Step::Take => {
-                    files.push((file.clone(), sides[1].clone()));
-                    taken.extend(id);
-                }
+                Step::Take => changes.push((file.clone(), sides.ours)),
                 Step::Conflict => conflicts.push(self.repo.checkout.show(file)),
             }
         }
-        // An entry that an earlier commit made goes with its state.
-        before.retain(|id, _| theirs.contains_key(id) || !taken.contains(&id));
-        match ledger::merge(&before, &ours, &theirs, None) {
-            Ok(merged) if merged == theirs => {}
-            Ok(merged) => files.push((path.clone(), Some(ledger::render(&merged)))),
+        let has_states = !changes.is_empty();
+        for (file, is_in_effect) in &scope.rules {
+            let mut sides = self.sides(base, tip, file)?;
+            if !is_in_effect {
+                sides.ours = self.git.file_in("HEAD", file)?;
+            }
+            if has_states && sides.changed_there() {
+                conflicts.push(self.repo.checkout.show(file));
+            } else if (has_states || *is_in_effect)
+                && sides.theirs == sides.base
+                && sides.ours != sides.base
+            {
+                changes.push((file.clone(), sides.ours));
+            }
+        }
+        match self.merged_ledger(scope, base, tip) {
+            Ok(merged) => {
+                changes.extend(merged.map(|text| (self.repo.ledger.path.clone(), Some(text))))
+            }
             Err(_) => conflicts.push(ledger::FILE.into()),
         }
-        // Half of a move would leave the branch with no state.
-        if !conflicts.is_empty() {
-            files.clear();
+        if conflicts.is_empty() {
+            return Ok(changes);
         }
-        Ok((files, conflicts))
+        let error = error!(
+            "{} has meanwhile changed {}, so nothing was pushed to it",
+            self.branch.name,
+            some_of(&conflicts, 3)
+        );
+        Err(error.refused(Problem::Forked))
     }
 
-    /// A file before the command's commit, after it, and on the remote.
-    fn sides(
-        &self,
-        committed: &Committed,
-        parent: &str,
-        file: &Path,
-    ) -> Result<[Option<String>; 3]> {
-        let read =
-            |commit: Option<&str>| commit.map_or(Ok(None), |commit| self.git.file_in(commit, file));
-        let (before, made) = (committed.before.as_deref(), committed.made.as_deref());
-        Ok([read(before)?, read(made.or(before))?, read(Some(parent))?])
+    fn sides(&self, base: &str, tip: &str, file: &Path) -> Result<Sides> {
+        Ok(Sides {
+            base: self.git.file_in(base, file)?,
+            ours: fs::read_text(file, fs::STATE_LIMIT)?,
+            theirs: self.git.file_in(tip, file)?,
+        })
     }
 
-    fn step(
-        &self,
-        [before, ours, theirs]: &[Option<String>; 3],
-        is_unpushed: bool,
-        has_moved: bool,
-    ) -> Step {
-        if ours == theirs || ours == before && !is_unpushed {
+    fn step(&self, sides: &Sides) -> Step {
+        if sides.ours == sides.theirs || sides.ours == sides.base {
             return Step::Leave;
         }
-        if theirs == before || theirs.is_none() && !has_moved {
+        if sides.theirs == sides.base {
             return Step::Take;
         }
         let open =
             |text: &Option<String>| self.repo.encryption.decrypt_stored(text.clone()?, "").ok();
-        match (open(ours), open(theirs)) {
+        match (open(&sides.ours), open(&sides.theirs)) {
             (Some(ours), Some(theirs)) if ours.supersedes(&theirs) => Step::Take,
-            (Some(ours), Some(theirs)) if theirs.contains(&ours) => Step::Leave,
+            (Some(ours), Some(theirs)) if theirs.supersedes(&ours) => Step::Leave,
             _ => Step::Conflict,
         }
     }
 
-    /// A runner is about to be thrown away, so its work goes to a branch of its own.
-    fn set_aside(&self, committed: &Committed, conflicts: &[String]) -> Error {
-        let error = error!(
-            "{} has meanwhile changed {}, so nothing was pushed to it",
-            self.branch.name,
-            some_of(conflicts, 3)
-        );
-        let is_alone = committed
-            .before
-            .as_ref()
-            .is_some_and(|it| self.branch.has_seen(it));
-        let aside = committed.made.as_ref().map(|made| {
-            (
-                made,
-                self.branch.beside(format!("tgstate-unmerged/{made:.12}")),
-            )
+    /// `None` if the branch's needs no change. An entry whose file stays behind stays behind with it.
+    fn merged_ledger(&self, scope: &Scope, base: &str, tip: &str) -> Result<Option<String>> {
+        let sides = self.sides(base, tip, &self.repo.ledger.path)?;
+        let parse =
+            |text: Option<String>| text.map_or(Ok(Entries::new()), |text| ledger::parse(&text));
+        let (base, mut ours, theirs) =
+            (parse(sides.base)?, parse(sides.ours)?, parse(sides.theirs)?);
+        ours.retain(|id, entry| {
+            scope.ids.contains(id) || entry.address.is_remote() || base.contains_key(id)
         });
-        error.refused(Problem::Forked).hint(match aside {
-            Some((made, branch)) if is_alone && branch.push(made).is_ok() => {
-                format!(
-                    "the work is on the branch {}; pull that, and run `tgstate merge`",
-                    branch.name
-                )
-            }
-            _ => "the work is committed here; run `git pull`, then `tgstate merge`".into(),
+        for (id, entry) in ours.iter_mut().filter(|(id, _)| !scope.ids.contains(id)) {
+            *entry = base.get(id).unwrap_or(entry).clone();
+        }
+        let merged = ledger::merge(&base, &ours, &theirs, None)?;
+        Ok((merged != theirs).then(|| ledger::render(&merged)))
+    }
+
+    /// A runner is about to be thrown away, so what cannot go on the branch goes on one of its own.
+    fn set_aside(&self, scope: &Scope, error: Error) -> Error {
+        let send = || {
+            let parent = self.branch.published_ancestor()?;
+            let changes = self
+                .changes(scope, &parent, &parent)
+                .ok()
+                .filter(|all| !all.is_empty())?;
+            let commit = self
+                .branch
+                .commit_on(&parent, &changes, &scope.subject)
+                .ok()?;
+            let branch = self.branch.beside(format!("tgstate-unmerged/{commit:.12}"));
+            branch.push(&commit).ok().map(|()| branch.name)
+        };
+        error.hint(match send() {
+            Some(name) => format!("the work is on the branch {name}; pull both, and on a conflict run `tgstate merge`"),
+            None => "the work is in this clone alone; run `git pull`, on a conflict `tgstate merge`, and push".into(),
         })
+    }
+}
+
+impl Sides {
+    fn changed_there(&self) -> bool {
+        self.theirs != self.base && self.theirs != self.ours
     }
 }

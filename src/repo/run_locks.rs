@@ -74,7 +74,10 @@ impl<'a> RunLocks<'a> {
         }
         let unlock = StateId::new(stack, DEFAULT_WORKSPACE).command("unlock", "");
         let locked = timeout.wait(|| journal.try_lock(stack));
-        locked.map_err(|error| error.or_hint(format!("if that run is dead, store and push its work from its own clone; failing that, run {unlock}")))
+        let hint = format!(
+            "if that run is dead, store and push its work from its clone, or else run {unlock}"
+        );
+        locked.map_err(|error| error.or_hint(hint))
     }
 
     /// An inherited lock which says that a stack is being written, by anyone or under one process.
@@ -133,7 +136,7 @@ impl<'a> RunLocks<'a> {
         released.fold(Ok(()), Result::and)
     }
 
-    /// Runs a command under these locks, and meanwhile renews the token, the lease and the locks, each well before it lapses.
+    /// Runs a command under these locks, and meanwhile renews the token, the lease and the locks.
     pub fn supervise(&self, signals: &mut Signals, mut command: Command) -> Result<u8> {
         let (repo, (working, done)) = (self.repo, mpsc::channel());
         let parents = env::var(env::PARENTS).unwrap_or_default();

@@ -184,16 +184,129 @@ fn an_apply_that_cannot_go_on_the_branch_is_not_thrown_away_with_its_runner() {
     let world = origin();
     let runner = runner(&world, "runner");
     world.logged("a", "ao");
-    world.sh("tgstate run a --push -- terragrunt apply -auto-approve");
     runner.logged("a", "ar");
-    let said = runner.expect(3, APPLY_AND_PUSH, &["tgstate merge"]);
-    let branch = said
-        .err
+    // The colleague gets in while the runner is at work.
+    let meanwhile = "(cd ../repo; env -u TGSTATE_PUSH_TIP -u TGSTATE_CALL_LOG -u GIT_CONFIG_GLOBAL tgstate run a --push -- terragrunt apply -auto-approve)";
+    let job = format!(
+        "tgstate run --push=main -- sh -c '{meanwhile}; terragrunt run --all -- apply -auto-approve'"
+    );
+    let said = runner.expect(3, &job, &["tgstate merge"]);
+    world.sh(&format!(
+        "git pull -q origin {} || tgstate merge; git commit -q --no-edit; tgstate encrypt --push",
+        aside(&said)
+    ));
+    let fresh = self::runner(&world, "fresh");
+    assert!(digest(&fresh.sops("a")).ends_with(":aor") && fresh.exists(&enc("b")));
+    assert_eq!(
+        fresh
+            .read(".tgstate.ledger.yaml")
+            .matches("lineage")
+            .count(),
+        3
+    );
+}
+
+fn aside(said: &Output) -> &str {
+    said.err
         .split([' ', ';'])
         .find(|word| word.starts_with("tgstate-unmerged/"))
-        .unwrap();
-    world.sh(&format!("git pull -q origin {branch} || tgstate merge"));
-    assert!(digest(&world.sops("a")).ends_with(":aor"));
+        .unwrap()
+}
+
+#[test]
+fn a_protected_branch_or_a_hook_loses_no_apply_and_publishes_nothing_else() {
+    let world = origin();
+    world.sh("mkdir -p .git/hooks; printf '#!/bin/sh\\ngit add -u\\n' >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit");
+    world.logged("a", "ab");
+    world.sh(&format!("tgstate run b -- {APPLY}; {APPLY_AND_PUSH}"));
+    assert_eq!(
+        world.sh("git -C ../remote show --format= --name-only main"),
+        enc("a")
+    );
+
+    world.logged("a", "abc");
+    world.expect(
+        1,
+        &format!("echo false >>.git/hooks/pre-commit; {APPLY_AND_PUSH}"),
+        &["pushed"],
+    );
+    let runner = runner(&world, "runner");
+    assert!(digest(&runner.sops("a")).ends_with(":abc"));
+
+    world.write(
+        "../remote/hooks/update",
+        "#!/bin/sh\ntest $1 != refs/heads/main\n",
+    );
+    runner.logged("a", "abcd");
+    let said = runner.expect(
+        1,
+        &format!("chmod +x ../remote/hooks/update; {APPLY_AND_PUSH}"),
+        &["hook declined"],
+    );
+    let kept = world.sh(&format!(
+        "git -C ../remote show {}:{} | {SOPS} -d /dev/stdin",
+        aside(&said),
+        enc("a")
+    ));
+    assert!(digest(&kept).ends_with(":abcd"));
+}
+
+#[test]
+fn a_runner_that_is_behind_the_branch_applies_nothing() {
+    let world = origin();
+    let runner = runner(&world, "runner");
+    world.logged("a", "ab");
+    world.sh(&format!(
+        "{APPLY_AND_PUSH}; tgstate run b --push -- {APPLY}"
+    ));
+    for stack in ["a", "b"] {
+        runner.expect(
+            3,
+            &format!("cd stacks/{stack}; tgstate run --push=main -- {APPLY}"),
+            &["git pull"],
+        );
+    }
+    world.made_once("a.a a.b b.a");
+}
+
+#[test]
+fn no_push_lets_a_leaver_back_in() {
+    for rekey in [
+        "tgstate rekey --push",
+        "git commit -qam rules; tgstate rekey --push",
+        "tgstate rekey --commit; tgstate encrypt --push",
+    ] {
+        let world = origin();
+        let (own, leaver) = (
+            world.recipient(),
+            world.sh("age-keygen 2>/dev/null | age-keygen -y"),
+        );
+        world.rule(&format!("age: {own},{leaver}"));
+        world.sh("tgstate rekey --push");
+        let stale = runner(&world, "stale");
+        world.rule(&format!("age: {own}"));
+        world.sh(rekey);
+        for command in [
+            "rekey --push=main",
+            &format!("run b --push=main -- {APPLY}"),
+        ] {
+            stale.refuses(
+                3,
+                &format!("tgstate {command}"),
+                &[".sops.yaml has changed"],
+            );
+        }
+        world.expect(1, &format!("git -C ../remote grep -q {leaver} main"), &[]);
+    }
+}
+
+#[test]
+fn a_migration_is_pushed_only_after_its_hcl() {
+    let world = origin();
+    world.sh("sed -i 's/\\[\"a\",/[/' root.hcl; git commit -qam 'Use PostgreSQL'");
+    world.refuses(1, "tgstate migrate --push", &["root.hcl is not pushed"]);
+    world.sh("git push -q; tgstate migrate --commit; tgstate migrate --push");
+    runner(&world, "runner").sh(&format!("test ! -e {}; tgstate verify", enc("a")));
 }
 
 #[test]

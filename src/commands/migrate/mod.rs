@@ -6,6 +6,9 @@
 
 mod sources;
 
+use std::collections::HashSet;
+use std::path::PathBuf;
+
 use super::options::{Accept, Committing, Stacks};
 use crate::engine::{self, BackendRecord};
 use crate::error::{Against, Error, Problem, Result, error, some_of};
@@ -47,6 +50,14 @@ pub fn run(args: &Args) -> Result<Report> {
     let accept = args.accept.verdict(&args.stacks)?;
     if args.discard_source {
         args.stacks.require_named("--discard-source")?;
+    }
+    if let Some(push) = args.writing.push(repo)?
+        && let Some(file) = first_hcl(repo, &push.unpublished()?)
+    {
+        let error = error!(
+            "{file} is not pushed, so other clones would look for the states in their old places"
+        );
+        return Err(error.hint("push the HCL first, or use --commit and push both together"));
     }
     // A state goes where the next `init` will look for it.
     let selection = args.stacks.select_with(repo, engine::init_overrides())?;
@@ -94,7 +105,10 @@ pub fn run(args: &Args) -> Result<Report> {
 }
 
 fn uncommitted_hcl(repo: &Repo) -> Option<String> {
-    let files = repo.checkout.git.as_ref()?.uncommitted().ok()?;
+    first_hcl(repo, &repo.checkout.git.as_ref()?.uncommitted().ok()?)
+}
+
+fn first_hcl(repo: &Repo, files: &HashSet<PathBuf>) -> Option<String> {
     let names = files.iter().map(|file| repo.checkout.show(file));
     let is_hcl = |name: &String| name.ends_with(".hcl") || name.ends_with(".tf");
     let names = names.filter(|name| !name.ends_with(".lock.hcl"));

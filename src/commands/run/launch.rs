@@ -11,7 +11,7 @@ use crate::engine::{self, Call, Link, Links, ROOT, terragrunt};
 use crate::env;
 use crate::error::{Result, error};
 use crate::model::split_variant;
-use crate::repo::{Repo, checks};
+use crate::repo::{PUSH_TIP, Repo, checks};
 use crate::stack::{Stack, select};
 use crate::vault::auth;
 
@@ -105,6 +105,7 @@ impl<'a> Launch<'a> {
         if let Some(name) = &args.stacks.workspace {
             command.env("TF_WORKSPACE", name);
         }
+        command.envs(self.repo.push_tip.get().map(|tip| (PUSH_TIP, tip)));
         command.envs(args.local_lock.then_some((LOCAL_LOCK, "1")));
         command.envs(variables.iter().map(|(name, value)| (name, value.expose())));
         engine::pass_paths(&mut command);
