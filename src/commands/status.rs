@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::options::{Stacks, open_to_read};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::model::{Purpose, first_blocking, health};
 use crate::notice::warning;
 use crate::repo::{Entry, Listing, Outcome, Reader, Repo, Report, gather, orphans};
@@ -47,7 +47,18 @@ fn describe(repo: &Repo, target: &Target, pending: &Pending, entry: &mut Entry) 
             (entry.outcome, entry.hint) = (outcome, Some(hint.into()));
         }
     }
-    first_blocking(health(&target.id, &facts), Purpose::Verify)
+    first_blocking(health(&target.id, &facts), Purpose::Verify)?;
+    let lock = target
+        .address
+        .path()
+        .and_then(|_| repo.journal.read(&target.id.stack).ok()?);
+    match lock.map(|lock| lock.check_free()) {
+        Some(Err(error)) if error.kind != Kind::Locked => Err(error.hint(format!(
+            "store and push that work from its clone, or else {}",
+            target.id.run("unlock", "")
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn holder(repo: &Repo, target: &Target) -> Option<String> {

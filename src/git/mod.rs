@@ -322,8 +322,9 @@ impl Git {
 
     /// The versions of every encrypted file in the last commits that changed one, newest first.
     pub fn log_of_encrypted(&self, commits: usize) -> Result<HashMap<PathBuf, Vec<Revision>>> {
-        let words =
-            format!("log -z --no-renames --topo-order -{commits} {LOG_SHAPE} --root HEAD -- *.enc");
+        let words = format!(
+            "log -z --no-renames --full-history -m --date-order -{commits} {LOG_SHAPE} --root HEAD -- *.enc"
+        );
         let (log, mut files) = (self.run(&words, &[])?, HashMap::<_, Vec<_>>::new());
         for (head, raw) in log.split('\u{1}').filter_map(|it| it.split_once('\u{2}')) {
             let fields = Vec::from_iter(raw.trim_start_matches(['\0', '\n']).split('\0'));

@@ -71,8 +71,8 @@ pub struct Facts {
     pub ledger_has_address: bool,
     /// With no plaintext: the version that this work tree last used, unless the stored state descends from it.
     pub base: Option<Version>,
-    /// The id and serial of a later version that a commit has taken back.
-    pub reverted: Option<(String, u64)>,
+    /// A committed version whose work a later commit has dropped.
+    pub dropped: Option<Version>,
     /// Under `--push`, another version that the branch has.
     pub on_branch: Option<Version>,
     /// Unless the ledger shows where that state went.

@@ -234,19 +234,20 @@ impl Health<'_> {
             let hint = format!("pull, or bring the right state back with {restore}; {versions}");
             self.add_refusal(short_of_ledger(verdict, state, lowest).hint(hint));
         }
-        if let Some((version, serial)) = facts
-            .reverted
-            .as_ref()
-            .filter(|(_, serial)| *serial > state.serial)
+        if let Some(dropped) = &facts.dropped
+            && facts.base.is_none()
+            && !state.contains(dropped)
         {
-            let message = format!(
-                "git has taken the state back from serial {serial}, but what that applied still exists"
-            );
-            self.refuse(
-                Problem::Behind(Against::State),
-                message,
-                id.run("restore", &from(version)),
-            );
+            let verdict = judge(state, Some(dropped));
+            let hint = match verdict {
+                Verdict::Behind => id.run("restore", &from(&dropped.label)),
+                _ => id.run("merge", ""),
+            };
+            let error =
+                refusal(verdict, state, dropped).within("git has dropped work that was applied");
+            if verdict.refuses() {
+                self.add_refusal(error.hint(hint));
+            }
         }
         self.last_write(state);
         if let Some(other) = &facts.duplicate {

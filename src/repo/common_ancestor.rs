@@ -25,16 +25,14 @@ pub fn common_ancestor(
         .iter()
         .find(|version| Some(&version.version_id()) == listed)
     {
-        return Some(found.clone());
+        return is_only_newest(found, &(&ours & &theirs)).then(|| found.clone());
     }
     versions.extend(earlier_versions(repo, target));
     versions.retain(|version| version.lineage == sides[0].lineage);
     versions.sort_by_key(|version| std::cmp::Reverse(version.serial));
     let lines = [line_of(ours, &versions), line_of(theirs, &versions)];
-    let lowest = lines[0]
-        .intersection(&lines[1])
-        .last()
-        .map_or(0, |newest| newest.0);
+    let common = &lines[0] & &lines[1];
+    let lowest = common.last().map_or(0, |newest| newest.0);
     let is_common = |version: &Version| {
         let is_in = |(side, line): (&&Version, &BTreeSet<_>)| {
             line.contains(&version.version_id())
@@ -42,7 +40,18 @@ pub fn common_ancestor(
         };
         version.serial >= lowest && sides.iter().zip(&lines).all(is_in)
     };
-    versions.into_iter().find(is_common)
+    let found = versions.into_iter().find(is_common);
+    found.filter(|found| is_only_newest(found, &common))
+}
+
+/// After merges that cross, the sides have several common ancestors of which none comes from another.
+fn is_only_newest(version: &Version, common: &BTreeSet<VersionId>) -> bool {
+    let (own, ancestry) = (version.version_id(), &version.ancestry);
+    let is_rival = |other: &VersionId| {
+        let would_be_listed = other.0 == own.0 || ancestry.reaches(other.0);
+        *other != own && would_be_listed && !ancestry.ancestors.contains(other)
+    };
+    !common.iter().any(is_rival)
 }
 
 /// A record lists only the last ancestors, and their own records go on from there. `versions` are newest first.

@@ -1,14 +1,21 @@
 //! Work that git has dropped from the stored state, and that this work tree's base or git's history still has.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use indexmap::IndexMap;
+
 use super::{Repo, ancestry, recorded};
+use crate::fs;
 use crate::git::Revision;
-use crate::model::Version;
+use crate::model::{Address, Version};
+use crate::records::Base;
 use crate::stack::Target;
 use crate::state::{Relation, relation};
+
+/// How many of a file's last committed versions are held against it.
+const RECENT: usize = 4;
 
 /// The base, if it has work that the encrypted state lacks. With no plaintext, it may be all that is left of that.
 pub fn unmerged(repo: &Repo, target: &Target, stored: &Version) -> Option<Version> {
@@ -21,17 +28,34 @@ pub fn unmerged(repo: &Repo, target: &Target, stored: &Version) -> Option<Versio
     Some(base)
 }
 
-/// The same for a state that has become a row, whose last file in this work tree was applied after the migration.
+/// The bases that a state which has become a row has left in this work tree, with their versions.
+pub fn bases_of_row(repo: &Repo, target: &Target, row: &Version) -> Vec<(Base, Version)> {
+    let entry = recorded::entry(repo, target).ok().flatten();
+    let former = entry
+        .iter()
+        .flat_map(|entry| entry.addresses().filter_map(Address::path));
+    let mut files = BTreeSet::from_iter(former.map(|path| repo.checkout.path(path)));
+    files.insert(target.plaintext.clone());
+    // Where a file is left, that is what counts.
+    files.retain(|file| !file.exists() && !fs::with_suffix(file, ".enc").exists());
+    let open = |file: &PathBuf| {
+        let base = repo.stores(target).base(file);
+        let version = base.version(&repo.encryption)?;
+        (version.lineage == row.lineage).then_some((base, version))
+    };
+    files.iter().filter_map(open).collect()
+}
+
+/// The one of those that was applied after the migration.
 pub fn beside_row(repo: &Repo, target: &Target, row: &Version) -> Option<Version> {
-    let mut base = repo
-        .base_version(target)
-        .filter(|base| base.lineage == row.lineage)?;
-    let traced = ancestry::trace(repo, target, row, &base);
     let migrated = recorded::entry(repo, target).ok()??.serial;
-    let is_later = base.serial > migrated || base.serial >= row.serial;
-    if traced.contains(&base) || !is_later && relation(&traced, &base) != Relation::Diverged {
-        return None;
-    }
+    let has_work = |base: &Version| {
+        let traced = ancestry::trace(repo, target, row, base);
+        let is_later = base.serial > migrated || base.serial >= row.serial;
+        !traced.contains(base) && (is_later || relation(&traced, base) == Relation::Diverged)
+    };
+    let bases = bases_of_row(repo, target, row).into_iter();
+    let mut base = bases.map(|(_, version)| version).find(has_work)?;
     base.state.ancestry.prove(row, Relation::Diverged);
     Some(base)
 }
@@ -40,31 +64,52 @@ pub fn beside_row(repo: &Repo, target: &Target, row: &Version) -> Option<Version
 #[derive(Default)]
 pub struct Commits(OnceLock<HashMap<PathBuf, Vec<Revision>>>);
 
-/// The later version that a commit has taken back, as `git revert` does by bringing back the very file from before.
-pub fn reverted(repo: &Repo, target: &Target, stored: &Version) -> Option<(String, u64)> {
+/// A recent version whose work the committed state is proved to lack, as after a revert or a merge that took one side.
+/// Its label is its id in the history.
+pub fn by_commit(repo: &Repo, target: &Target, stored: &Version) -> Option<Version> {
     let file = target.encrypted_file();
     let git = repo.checkout.git_of(&file)?;
-    let all = repo.known.commits.0.get_or_init(|| {
+    let log = || {
         git.log_of_encrypted(ancestry::HISTORY_DEPTH)
             .unwrap_or_default()
-    });
-    let (last, earlier) = all.get(&file)?.split_first()?;
-    let between = &earlier[..earlier
-        .iter()
-        .rposition(|revision| revision.blob == last.blob)?];
-    let open = |revision: &Revision| {
-        repo.encryption
-            .open_stored(git.blob(&revision.blob).ok()?, "")
-            .ok()
     };
-    open(last).filter(|committed| committed.same_as(stored))?;
-    let later = between
-        .iter()
-        .filter_map(|revision| Some((revision, open(revision)?)));
-    let later = later
-        .filter(|(_, version)| version.lineage == stored.lineage && version.serial > stored.serial);
-    let (revision, version) = later.max_by_key(|(_, version)| version.serial)?;
-    Some((format!("git-{:.12}", revision.commit), version.serial))
+    let mut by_blob = IndexMap::new();
+    for revision in repo.known.commits.0.get_or_init(log).get(&file)? {
+        // `history` names a version for the commit that first had it.
+        by_blob.insert(&revision.blob, &revision.commit);
+    }
+    if by_blob.len() < 2 || git.file_in("HEAD", &file).ok()?.as_deref() != stored.ciphertext() {
+        return None;
+    }
+    let kept = repo.stores(target).kept();
+    for (blob, commit) in by_blob.into_iter().take(RECENT) {
+        let text = git
+            .blob(blob)
+            .ok()
+            .filter(|text| Some(&**text) != stored.ciphertext());
+        let open = |text| {
+            repo.encryption
+                .open_stored(text, &format!("git-{commit:.12}"))
+                .ok()
+        };
+        let Some(mut other) = text.and_then(open) else {
+            continue;
+        };
+        if other.lineage != stored.lineage || stored.contains(&other) {
+            continue;
+        }
+        if other.serial > stored.serial && relation(stored, &other) != Relation::Diverged {
+            return Some(other);
+        }
+        // One that this clone has set aside was dropped on purpose.
+        if relation(&ancestry::trace(repo, target, stored, &other), &other) == Relation::Diverged
+            && kept.has(other.id()) == Ok(false)
+        {
+            other.state.ancestry.prove(stored, Relation::Diverged);
+            return Some(other);
+        }
+    }
+    None
 }
 
 /// Under `--push`, the branch's version of an encrypted state, unless it is the one here.

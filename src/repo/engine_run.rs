@@ -97,11 +97,8 @@ impl<'a> EngineRun<'a> {
             let mut transaction = Transaction::outside(repo, target);
             let facts = check(&mut transaction.reader, purpose)?;
             // The row has all that the base has, which no later call need prove again.
-            if facts.state().is_some()
-                && facts.version(Role::Leftover).is_none()
-                && repo.base_version(target).is_some()
-            {
-                transaction.retire_base();
+            if facts.version(Role::Leftover).is_none() {
+                transaction.retire_bases()?;
                 let _ = transaction.commit();
             }
             self.remember(&facts);

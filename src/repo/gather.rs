@@ -131,7 +131,7 @@ fn add_local(repo: &Repo, target: &Target, purpose: Purpose, facts: &mut Facts) 
     }
     facts.on_branch = dropped::on_branch(repo, target, stored.as_ref());
     if let (Some(stored), Purpose::Verify) = (&stored, purpose) {
-        facts.reverted = dropped::reverted(repo, target, stored);
+        facts.dropped = dropped::by_commit(repo, target, stored);
     }
     let ignorable = |()| repo.checkout.check_ignorable(&target.plaintext);
     facts.ignore_failure = check_reaches_git(repo, target).and_then(ignorable).err();

@@ -16,7 +16,7 @@ use crate::error::{Error, Kind, Problem, Result, error};
 use crate::fs::LockGuard;
 use crate::model::{Address, Found, Version, check_journal, refusal, short_of_ledger};
 use crate::notice::{debug, warning};
-use crate::records::{Reason, ledger};
+use crate::records::{Base, Reason, ledger};
 use crate::stack::Target;
 use crate::state::{Verdict, judge};
 use crate::vault::Latest;
@@ -25,8 +25,8 @@ use crate::{backend, engine, fs};
 #[derive(Default)]
 struct Plan {
     kept: Vec<(Version, Reason)>,
-    /// Whether the base of a state that is no file any more becomes a kept copy.
-    retires_base: bool,
+    /// Bases that become kept copies.
+    bases: Vec<Base>,
     /// Of one version: any write after the first takes what the first stored.
     writes: Vec<(Address, Write)>,
     ledger: Option<LedgerChange>,
@@ -360,9 +360,17 @@ impl<'a> Transaction<'a> {
             .extend(versions.map(|version| (version.clone(), reason)));
     }
 
-    /// Plans to turn the base of a state that has become a row into a kept copy.
-    pub fn retire_base(&mut self) {
-        self.plan.retires_base = self.target.address.is_remote() && !self.repo.dry_run;
+    /// Plans to turn the bases of a state that has become a row into kept copies.
+    pub fn retire_bases(&mut self) -> Result<()> {
+        let (repo, target) = (self.repo, self.target);
+        if target.address.is_remote()
+            && !repo.dry_run
+            && let Some(row) = self.reader.state()?
+        {
+            let bases = dropped::bases_of_row(repo, target, &row).into_iter();
+            self.plan.bases.extend(bases.map(|(base, _)| base));
+        }
+        Ok(())
     }
 
     /// Keeps the plaintext, and any that is made later, from git and from other users.
@@ -397,7 +405,7 @@ impl<'a> Transaction<'a> {
             result.wrote |= written.is_some();
             if let Some(written) = &written
                 && address == target.address
-                && write.verdict != Verdict::Same
+                && (write.verdict != Verdict::Same || write.overrides)
             {
                 self.announce(written, write.overrides);
             }
@@ -428,9 +436,7 @@ impl<'a> Transaction<'a> {
             self.reader.assume(address, Ok(Found::Nothing));
             result.removed.push(address.to_string());
         }
-        if plan.retires_base {
-            repo.base(target).remove()?;
-        }
+        plan.bases.iter().try_for_each(Base::remove)?;
         Ok(result)
     }
 

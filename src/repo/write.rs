@@ -23,7 +23,8 @@ pub struct WriteOptions {
     pub accept: Option<Verdict>,
     pub ledger: LedgerUpdate,
     pub reencrypt: Reencrypt,
-    /// The state is an accepted rollback under a new serial: an override, although it is judged to advance.
+    /// The user has chosen this state over another, as in a rollback under a new serial. So it is an override,
+    /// whatever the verdict.
     pub rollback: bool,
     pub strictness: Strictness,
     /// Whether `put` makes a plaintext where there is none.

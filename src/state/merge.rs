@@ -62,9 +62,20 @@ pub fn merge(base: Option<&State>, ours: &State, theirs: &State, takes: &Takes) 
     let replaced = [serial, outputs, ("resources", resources)];
     let text = object(&our_parts.root, &replaced);
     let mut merged = State::parse(json::reformat(&text, &Layout::detect(ours.text()))?)?;
+    if let Some(pair) = kept_twice(&merged, &merger.doubled) {
+        return Ok(Merged::Conflicts(pair.into(), merger.settled));
+    }
     merged.add_parent(ours);
     merged.add_parent(theirs);
     Ok(Merged::Clean(merged, merger.settled))
+}
+
+/// Choices that keep both addresses of one object settle nothing, since removing either would destroy it.
+fn kept_twice(merged: &State, doubled: &[[String; 2]]) -> Option<[String; 2]> {
+    let parts = merged.parts();
+    let items = Parts::by_address(Some(&parts));
+    let is_kept = |pair: &&[String; 2]| pair.iter().all(|it| items.contains_key(it.as_str()));
+    doubled.iter().find(is_kept).cloned()
 }
 
 /// The addresses of the objects that the sides have at different ones, neither of which the other side has.
@@ -109,12 +120,18 @@ impl<'a> Merger<'a> {
         if equal(ours, theirs) {
             return self.exact;
         }
-        // If the base has the object at one of the two addresses, only one side has moved it.
-        let is_moved_apart = |pair: &[String; 2]| {
-            pair.iter().any(|it| it == address)
-                && pair
-                    .iter()
-                    .all(|it| !self.items[0].contains_key(it.as_str()))
+        // One side may move an object that the other leaves as the base has it.
+        let is_untouched = |side: usize, address: &str| {
+            self.items[0].contains_key(address)
+                && equal(
+                    self.items[0].get(address).copied(),
+                    self.items[side].get(address).copied(),
+                )
+        };
+        let is_moved_apart = |[ours, theirs]: &[String; 2]| {
+            (ours == address || theirs == address)
+                && !is_untouched(1, ours)
+                && !is_untouched(2, theirs)
         };
         if self.has_base && !self.doubled.iter().any(is_moved_apart) {
             if equal(ours, base) {

@@ -307,3 +307,80 @@ fn a_backup_gets_a_new_key_after_a_rekey_and_keeps_what_would_vanish_unproved() 
     assert_eq!(digest(&kept), "11:abc");
     shallow.sh("tgstate verify --against ../backup");
 }
+
+#[test]
+fn merges_that_cross_bring_nothing_back() {
+    let (ours, theirs) = clones();
+    publish(&ours, 11, "abo");
+    publish(&theirs, 11, "abt");
+    ours.sh("git tag before");
+    ours.sh(MERGE);
+    theirs.sh("git pull -q ../repo before || tgstate merge; git commit -q --no-edit");
+    publish(&ours, 13, "abo");
+    publish(&theirs, 14, "abt");
+    let said = ours.run("git pull -q || tgstate merge");
+    assert!(said.code == 3 || resources(&ours) == "ab", "{}", said.err);
+}
+
+#[test]
+fn a_fresh_clone_notices_a_side_that_git_took_whole_and_a_revert_of_a_merge() {
+    for (lines, verb) in [
+        ("git pull -q -X ours", "merge"),
+        ("git pull -q --rebase -X theirs", "merge"),
+        (
+            &format!("{MERGE}; git revert --no-edit -m1 HEAD"),
+            "restore",
+        ),
+    ] {
+        let (ours, theirs) = clones();
+        ours.write(".gitattributes", "*.enc -merge\n");
+        publish(&theirs, 11, "abt");
+        publish(&ours, 11, "abo");
+        ours.sh(lines);
+        let fresh = ours.clone_as("fresh");
+        let said = fresh.expect(3, "tgstate verify", &["git has dropped work"]);
+        fresh.follow(&said, verb);
+        fresh.commit();
+        fresh.sh("tgstate verify");
+        assert_eq!(resources(&fresh), "abot", "{lines}");
+    }
+}
+
+#[test]
+fn an_object_that_one_side_moved_and_the_other_changed_ends_up_at_one_address() {
+    let (ours, theirs) = clones();
+    write(
+        &theirs,
+        &state("L", 11, "ab").replace("\"name\":\"b\"", "\"name\":\"x\""),
+    );
+    theirs.commit();
+    publish(&ours, 11, "aB");
+    ours.expect(
+        3,
+        "git pull -q || tgstate merge",
+        &["terraform_data.b, terraform_data.x"],
+    );
+    let merge =
+        |side| format!("tgstate merge --take terraform_data.b=ours --take terraform_data.x={side}");
+    ours.refuses(3, &merge("theirs"), &["terraform_data.b, terraform_data.x"]);
+    ours.sh(&merge("ours"));
+    assert_eq!(resources(&ours), "ab");
+}
+
+#[test]
+fn an_apply_to_a_migrated_file_in_a_modules_own_folder_outlasts_git_rm() {
+    let theirs = World::gated(&[], &[]).database();
+    theirs.module("m", "").sh("tofu apply -auto-approve");
+    theirs.commit();
+    let ours = theirs.clone_as("ours");
+    theirs.module("m", "backend \"pg\" {}");
+    theirs.sh("tgstate migrate");
+    theirs.commit();
+    ours.write("m/more.tf", "resource \"terraform_data\" \"o\" {}\n");
+    ours.sh("tofu -chdir=m apply -auto-approve");
+    ours.commit();
+    ours.sh("git pull -q || git rm -q m/terraform.tfstate.enc; git commit -q --no-edit");
+    let said = ours.expect(3, "tofu -chdir=m init", &["terraform_data.o"]);
+    ours.follow(&said, "merge");
+    ours.at("m").sh("tofu init; tofu plan -detailed-exitcode");
+}

@@ -42,6 +42,11 @@ fn an_abandoned_lock_stops_other_clones_until_its_own_has_stored_the_work() {
 fn unlock_ends_an_abandoned_lock() {
     let (ours, theirs) = clones();
     apply_and_die(&ours);
+    theirs.expect(
+        0,
+        "tgstate status",
+        &["abandoned", "tgstate unlock stacks/a"],
+    );
     let said = theirs.expect(3, RUN, &[]);
     assert!(said.err.contains("`tgstate unlock stacks/a`"));
     theirs.sh(&format!("tgstate unlock stacks/a --yes; {RUN}"));
@@ -106,4 +111,14 @@ fn a_lock_that_is_taken_away_does_not_keep_another_from_being_freed() {
         ours.sh("vault kv get -field=locked secret/$NAME/b"),
         "false"
     );
+}
+
+#[test]
+fn the_lock_follows_the_side_that_is_kept_of_two_first_applies() {
+    let (ours, theirs) = clones();
+    for (world, lineage) in [(&theirs, "T"), (&ours, "O")] {
+        world.write(&plain("b"), state(lineage, 1, "a"));
+        world.sh("tgstate encrypt b --remove --commit");
+    }
+    ours.sh("git pull -q ../theirs || tgstate merge b --keep ours; git commit -q --no-edit; tgstate run b -- true");
 }

@@ -130,6 +130,21 @@ fn merge_ledger(repo: &Repo, stages: &Stages, keep: Option<Side>) -> Result<()> 
     Ok(())
 }
 
+/// Whether this work tree has a base for a row, which takes no database to tell.
+fn had_file(repo: &Repo, target: &Target) -> Result<bool> {
+    let addresses = former::addresses(repo, target)?;
+    let mut files = addresses
+        .iter()
+        .filter_map(Address::path)
+        .map(|path| repo.checkout.path(path));
+    Ok(files.any(|file| {
+        repo.stores(target)
+            .base(&file)
+            .version(&repo.encryption)
+            .is_some()
+    }))
+}
+
 struct Merge<'a> {
     repo: &'a Repo,
     target: &'a Target,
@@ -222,12 +237,17 @@ impl Merge<'_> {
         ours.take_if(|ours| {
             conflict.is_some() && self.keep.is_some() && ours.lineage != stored.lineage
         });
-        let merged = match ours {
+        let mut merged = match ours {
             Some(ours) => self.combine(&ours, stored, None)?,
             None => stored.clone(),
         };
-        let accept = self.keep.map(|_side| Verdict::Unrelated);
+        let by_commit = dropped::by_commit(self.repo, self.target, stored);
+        if let Some(dropped) = by_commit.filter(|dropped| !merged.contains(dropped)) {
+            merged = self.combine(&merged, &dropped, None)?;
+        }
+        let accept = self.keep.and(Some(Verdict::Unrelated));
         let mut options = WriteOptions::new(accept, LedgerUpdate::Leave);
+        options.rollback = self.keep.is_some();
         if file == self.target.address {
             options.ledger = LedgerUpdate::Enter;
         }
@@ -253,9 +273,8 @@ impl Merge<'_> {
     ) -> Result<Option<Vec<PathBuf>>> {
         let (repo, target) = (self.repo, self.target);
         let mut leftovers = former::leftovers(&mut tx.reader, Reach::Files)?;
-        let has_base = target.address.is_remote()
-            && leftovers.is_empty()
-            && repo.base_version(target).is_some();
+        let has_base =
+            target.address.is_remote() && leftovers.is_empty() && had_file(repo, target)?;
         if leftovers.is_empty() && !has_base || conflict.is_some() && !target.address.is_remote() {
             return Ok(None);
         }
@@ -293,7 +312,7 @@ impl Merge<'_> {
             tx.remove(&copy.address, Removal::ContainedIn(&merged))?;
             files.extend(repo.file(&copy.address));
         }
-        tx.retire_base();
+        tx.retire_bases()?;
         Ok(Some(files))
     }
 

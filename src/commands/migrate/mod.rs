@@ -184,7 +184,7 @@ impl Migration<'_> {
             }
         }
         if self.args.discard_source {
-            transaction.retire_base();
+            transaction.retire_bases()?;
         }
         entry.conclude(transaction.commit()?, Outcome::Migrated);
         if entry.outcome == Outcome::Migrated {
