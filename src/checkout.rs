@@ -21,7 +21,7 @@ pub const PLAINTEXT_PATTERNS: [&str; 5] = [
     ".*.tgstate-tmp",
 ];
 
-const IN_USE: &str = "in-use";
+const BRIEF: Duration = Duration::from_mins(1);
 
 pub struct Checkout {
     pub root: PathBuf,
@@ -30,7 +30,8 @@ pub struct Checkout {
     pub ignore: Arc<Ignore>,
     pub lock_timeout: LockTimeout,
     locks: OnceLock<Result<LockFile>>,
-    inherited: OnceLock<Result<InheritedLocks>>,
+    turns: OnceLock<Result<LockFile>>,
+    inherited: OnceLock<InheritedLocks>,
 }
 
 pub fn short_hash(text: &str, bytes: usize) -> String {
@@ -47,6 +48,7 @@ impl Checkout {
             ignore,
             lock_timeout: LockTimeout::new(lock_timeout),
             locks: OnceLock::new(),
+            turns: OnceLock::new(),
             inherited: OnceLock::new(),
         }
     }
@@ -124,20 +126,20 @@ impl Checkout {
         self.locks.get_or_init(open).as_ref().map_err(Clone::clone)
     }
 
-    pub fn inherited_locks(&self) -> Result<&InheritedLocks> {
-        let open = || InheritedLocks::open(&self.make_clone_dir()?.join(IN_USE));
+    pub fn inherited_locks(&self) -> &InheritedLocks {
         self.inherited
-            .get_or_init(open)
-            .as_ref()
-            .map_err(Clone::clone)
+            .get_or_init(|| InheritedLocks::in_folder(&self.clone_dir().join("in-use")))
     }
 
-    /// The same for a look, which makes no file.
-    pub fn inherited_locks_if_any(&self) -> Option<&InheritedLocks> {
-        self.clone_dir()
-            .join(IN_USE)
-            .exists()
-            .then(|| self.inherited_locks().ok())?
+    /// Waits for a moment's turn at a path. Turns have a file of their own, since the other may have thousands of locks.
+    pub fn take_turn(&self, path: &Path) -> Result<LockGuard<'_>> {
+        let open = || LockFile::open(&self.make_clone_dir()?.join("turns"));
+        let turns = self
+            .turns
+            .get_or_init(open)
+            .as_ref()
+            .map_err(Clone::clone)?;
+        LockTimeout::new(BRIEF).wait(|| turns.take(&self.clone_wide(path), false))
     }
 
     /// Takes the clone's lock on a path if it is free.
@@ -151,7 +153,7 @@ impl Checkout {
 
     /// For a lock that each holder soon lets go of, which even `--lock-timeout 0` waits for.
     pub fn lock_briefly(&self, path: &Path) -> Result<LockGuard<'_>> {
-        LockTimeout::new(Duration::from_mins(1)).wait(|| self.try_lock(path))
+        LockTimeout::new(BRIEF).wait(|| self.try_lock(path))
     }
 
     /// Takes a lock that others may hold at the same time.

@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 #[cfg(not(target_os = "linux"))]
 use nix::fcntl::FcntlArg::{F_GETLK as GET, F_SETLK as SET};
@@ -12,45 +13,72 @@ use nix::fcntl::FcntlArg::{F_OFD_GETLK as GET, F_OFD_SETLK as SET};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc::{F_RDLCK, F_UNLCK, F_WRLCK};
 
+use super::create_dirs;
 use super::lock::{open_lock_file, range_of, request};
 use crate::error::{Context, Result};
 
+/// The kernel searches all locks on a file at each call, so thousands of them are spread over several.
+const FILES: usize = 32;
+
 pub struct InheritedLocks {
-    pub path: PathBuf,
-    file: File,
+    pub dir: PathBuf,
+    files: [OnceLock<File>; FILES],
 }
 
 impl InheritedLocks {
-    pub fn open(path: &Path) -> Result<Self> {
-        let (path, file) = (path.to_owned(), open_lock_file(path)?);
-        Ok(Self { path, file })
+    /// Nothing is made in the folder until a lock is held.
+    pub fn in_folder(dir: &Path) -> Self {
+        Self {
+            dir: dir.to_owned(),
+            files: Default::default(),
+        }
     }
 
-    /// Those of another clone, to look at.
-    pub fn of_other(path: &Path) -> Option<Self> {
-        let file = path.is_file().then(|| File::open(path))?.ok()?;
-        let path = path.to_owned();
-        Some(Self { path, file })
+    fn place(&self, name: &str) -> (&OnceLock<File>, PathBuf) {
+        let index = range_of(name).0 as usize % FILES;
+        (&self.files[index], self.dir.join(index.to_string()))
     }
 
     pub fn hold(&self, name: &str) -> Result<()> {
-        let held = fcntl(&self.file, SET(&request(F_RDLCK, range_of(name))));
+        let (slot, path) = self.place(name);
+        let file = match slot.get() {
+            Some(file) => file,
+            None => {
+                create_dirs(&self.dir, 0o700)?;
+                let opened = open_lock_file(&path)?;
+                slot.get_or_init(|| opened)
+            }
+        };
+        let held = fcntl(file, SET(&request(F_RDLCK, range_of(name))));
         held.map(drop).context("cannot take a file lock")
     }
 
     /// Frees it for the command too, and for whatever that has left running.
     pub fn release(&self, name: &str) {
-        let _ = fcntl(&self.file, SET(&request(F_UNLCK, range_of(name))));
+        if let Some(file) = self.place(name).0.get() {
+            let _ = fcntl(file, SET(&request(F_UNLCK, range_of(name))));
+        }
     }
 
     pub fn is_held_by_others(&self, name: &str) -> bool {
-        let mut probe = request(F_WRLCK, range_of(name));
-        fcntl(&self.file, GET(&mut probe)).is_ok() && i64::from(probe.l_type) != i64::from(F_UNLCK)
+        let ((slot, path), mut probe) = (self.place(name), request(F_WRLCK, range_of(name)));
+        let opened = slot
+            .get()
+            .is_none()
+            .then(|| File::open(path).ok())
+            .flatten();
+        let Some(file) = slot.get().or(opened.as_ref()) else {
+            return false;
+        };
+        fcntl(file, GET(&mut probe)).is_ok() && i64::from(probe.l_type) != i64::from(F_UNLCK)
     }
 
     /// Lets the programs that are started from now on inherit them.
     pub fn pass_on(&self) -> Result<()> {
-        let passed = fcntl(&self.file, FcntlArg::F_SETFD(FdFlag::empty()));
-        passed.map(drop).context("cannot pass on a file lock")
+        for file in self.files.iter().filter_map(OnceLock::get) {
+            fcntl(file, FcntlArg::F_SETFD(FdFlag::empty()))
+                .context("cannot pass on a file lock")?;
+        }
+        Ok(())
     }
 }

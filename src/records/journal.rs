@@ -60,7 +60,7 @@ impl Journal {
                 return Ok(None);
             };
             remote
-                .acquire(self.checkout.inherited_locks()?)
+                .acquire(self.checkout.inherited_locks())
                 .map(|()| Some(remote))
         };
         let acquired = acquire().or_else(without_vault)?;
@@ -112,7 +112,7 @@ impl Journal {
                 "it names a version that this one does not descend from"
             ));
         }
-        remote.acquire(self.checkout.inherited_locks()?)?;
+        remote.acquire(self.checkout.inherited_locks())?;
         remote.latest.insert(id.workspace.clone(), latest);
         remote.release()
     }

@@ -216,7 +216,7 @@ impl<'a> EngineRun<'a> {
     fn finish_file(&self, has_run: bool, entry: &mut Entry) -> Result<()> {
         let (repo, target) = (self.repo, &self.target);
         let loan = Loan::of(repo, target);
-        loan.leave()?;
+        loan.leave();
         if self.storing == Storing::LeftToUser && self.access == Access::Write {
             warning!(
                 "{}: this step has no key, so {} where there is one",

@@ -41,7 +41,7 @@ impl<'a> Loan<'a> {
 
     fn is_in_use(&self) -> bool {
         let locks = self.repo.checkout.inherited_locks();
-        locks.is_ok_and(|locks| locks.is_held_by_others(&self.mark.to_string_lossy()))
+        locks.is_held_by_others(&self.mark.to_string_lossy())
     }
 
     /// Readers share the stack's lock, and take turns to change its files.
@@ -50,10 +50,7 @@ impl<'a> Loan<'a> {
             return Ok(Vec::new());
         }
         let (checkout, dir) = (&self.repo.checkout, self.repo.stack_dir(self.target));
-        Ok(vec![
-            checkout.lock_shared(&dir)?,
-            checkout.lock_briefly(&dir.join("\0turn"))?,
-        ])
+        Ok(vec![checkout.lock_shared(&dir)?, checkout.take_turn(&dir)?])
     }
 
     /// `opens` says that there is no plaintext yet.
@@ -66,16 +63,13 @@ impl<'a> Loan<'a> {
         }
         self.repo
             .checkout
-            .inherited_locks()?
+            .inherited_locks()
             .hold(&self.mark.to_string_lossy())
     }
 
-    pub(super) fn leave(&self) -> Result<()> {
-        self.repo
-            .checkout
-            .inherited_locks()?
-            .release(&self.mark.to_string_lossy());
-        Ok(())
+    pub(super) fn leave(&self) {
+        let locks = self.repo.checkout.inherited_locks();
+        locks.release(&self.mark.to_string_lossy());
     }
 
     pub(super) fn can_end(&self) -> bool {

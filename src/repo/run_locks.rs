@@ -70,7 +70,7 @@ impl<'a> RunLocks<'a> {
         }
         self.written.push(stack.into());
         for name in self.own_names(stack) {
-            checkout.inherited_locks()?.hold(&name)?;
+            checkout.inherited_locks().hold(&name)?;
         }
         let unlock = StateId::new(stack, DEFAULT_WORKSPACE).command("unlock", "");
         let locked = timeout.wait(|| journal.try_lock(stack));
@@ -96,16 +96,14 @@ impl<'a> RunLocks<'a> {
 
     /// A writer that was killed has lost the stack's lock, while its command may go on.
     pub fn check_no_orphan(&self, stack: &str) -> Result<()> {
-        let Some(locks) = self.repo.checkout.inherited_locks_if_any() else {
-            return Ok(());
-        };
+        let locks = self.repo.checkout.inherited_locks();
         let is_held = |pid| locks.is_held_by_others(&self.name(stack, pid));
         if !is_held(None) || env::parents().map(Some).any(is_held) {
             return Ok(());
         }
-        let file = shell_words::quote(&locks.path.to_string_lossy()).into_owned();
+        let dir = shell_words::quote(&locks.dir.to_string_lossy()).into_owned();
         let error = Error::locked("the stack", "a command that has outlived its tgstate");
-        Err(error.hint(format!("let it end; `lsof {file}` finds it")))
+        Err(error.hint(format!("let it end; `lsof +d {dir}` finds it")))
     }
 
     fn check_free(&self, stack: &str, access: Access) -> Result<()> {
@@ -127,7 +125,7 @@ impl<'a> RunLocks<'a> {
         let checkout = &self.repo.checkout;
         for stack in &self.written {
             for name in self.own_names(stack) {
-                checkout.inherited_locks()?.release(&name);
+                checkout.inherited_locks().release(&name);
             }
         }
         let mut stacks = self.repo.journal.held();
@@ -143,7 +141,7 @@ impl<'a> RunLocks<'a> {
         command.env(env::PARENTS, format!("{} {parents}", std::process::id()));
         // If a `run` that only lends plaintexts is killed, the calls below it are their last users.
         if repo.is_focused || !self.written.is_empty() {
-            repo.checkout.inherited_locks()?.pass_on()?;
+            repo.checkout.inherited_locks().pass_on()?;
         }
         repo.databases.disconnect();
         std::thread::scope(|scope| {

@@ -80,7 +80,7 @@ impl Holder {
 
     /// Whether it or its command is seen to be alive on this machine.
     pub(super) fn is_at_work(&self) -> bool {
-        let locks = self.in_use.as_deref().and_then(InheritedLocks::of_other);
+        let locks = self.in_use.as_deref().map(InheritedLocks::in_folder);
         locks.is_some_and(|locks| locks.is_held_by_others(&self.holder))
     }
 }

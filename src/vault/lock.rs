@@ -223,7 +223,7 @@ impl Lock {
 
     pub fn acquire(&mut self, in_use: &InheritedLocks) -> Result<()> {
         let mut own = Holder::this_process();
-        (own.in_use, own.work_tree) = (Some(in_use.path.clone()), Some(self.work_tree.clone()));
+        (own.in_use, own.work_tree) = (Some(in_use.dir.clone()), Some(self.work_tree.clone()));
         loop {
             self.check_free()?;
             in_use.hold(&own.holder)?;
