@@ -77,12 +77,21 @@ pub fn parents() -> impl Iterator<Item = i32> {
     pids.filter_map(|pid| pid.parse().ok())
 }
 
+pub fn is_parent(pid: i32) -> bool {
+    parents().any(|parent| parent == pid)
+}
+
 /// Whether a program is tgstate under another name, of this release or any other.
 pub fn is_tgstate(program: &Path) -> bool {
     let Ok(real) = program.canonicalize() else {
         return false;
     };
     real.ends_with("tgstate") || std::env::current_exe().is_ok_and(|own| own == real)
+}
+
+/// Whether a shell would find one of the gate's links under this name.
+pub fn is_gated(name: impl AsRef<std::ffi::OsStr>) -> bool {
+    which::which(name).is_ok_and(|path| is_tgstate(&path))
 }
 
 /// `PATH`, with a folder put first.

@@ -221,7 +221,7 @@ impl Databases {
     }
 
     /// The shared connection as `PG_CONN_STR`, with no password, since the engines copy it into files.
-    pub fn conn_str(&self) -> Result<Option<(&'static str, Secret)>> {
+    fn conn_str(&self) -> Result<Option<(&'static str, Secret)>> {
         let Some(mut info) = self.shared_settings()? else {
             return Ok(None);
         };

@@ -86,7 +86,6 @@ fn examine(selection: &Selection<'_>, report: &mut Report) {
 fn check_gate(repo: &Repo, report: &mut Report) {
     let named = env::var("TG_TF_PATH").filter(|program| !env::is_tgstate(program.as_ref()));
     let engine = named.unwrap_or(Engine::usual().program());
-    let is_gated = |name| which::which(name).is_ok_and(|path| env::is_tgstate(&path));
     if marked_root(&repo.checkout.root).is_none() && env::var(ROOT).is_none() {
         report.note(
             "gate",
@@ -95,7 +94,7 @@ fn check_gate(repo: &Repo, report: &mut Report) {
         );
     } else if ["terragrunt", "tofu", "terraform"]
         .into_iter()
-        .all(is_gated)
+        .all(env::is_gated)
     {
         report.note("gate", Outcome::Ok, "on");
     } else {

@@ -36,8 +36,7 @@ pub fn run(args: &Args) -> Result<Report> {
         &Path::new(".").canonicalize().context("cannot enter .")?,
         &words,
     );
-    let is_link = which::which(program).is_ok_and(|path| env::is_tgstate(&path));
-    if is_link && Site::of(&call, None)?.is_some() {
+    if env::is_gated(program) && Site::of(&call, None)?.is_some() {
         return Ok(Report::default());
     }
     let (Use::Read | Use::Write, Some(site)) =

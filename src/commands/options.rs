@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 
 use crate::config::parse_duration;
 use crate::error::{Result, error};
+use crate::model::split_variant;
 use crate::repo::{Listing, Options, Push, Repo, Report, Selection, StateName, commit, stacks};
 use crate::stack::Target;
 use crate::state::Verdict;
@@ -14,6 +15,10 @@ use crate::{engine, env};
 
 /// The variable for `--local-lock`.
 pub const LOCAL_LOCK: &str = "TGSTATE_LOCAL_LOCK";
+
+pub fn usual_local_lock() -> bool {
+    env::var(LOCAL_LOCK).is_some_and(env::is_true)
+}
 
 /// Opens the repository for a command that changes nothing.
 pub fn open_to_read() -> Result<&'static Repo> {
@@ -25,7 +30,7 @@ pub fn open_for_call(root: PathBuf) -> Result<&'static Repo> {
     open(Options {
         dry_run: false,
         lock_timeout: usual_lock_timeout()?,
-        without_vault: env::var(LOCAL_LOCK).is_some_and(env::is_true),
+        without_vault: usual_local_lock(),
         focus: Some(root),
     })
 }
@@ -54,6 +59,12 @@ pub struct Stacks {
 }
 
 impl Stacks {
+    /// Whether the user has picked one of a folder's several states.
+    pub fn picks_variant(&self) -> bool {
+        let names_one = |pattern: &String| split_variant(pattern).1.is_some();
+        self.patterns.iter().any(names_one) || !self.backend_config.is_empty()
+    }
+
     pub fn select<'a>(&self, repo: &'a Repo) -> Result<Selection<'a>> {
         self.select_with(repo, Vec::new())
     }

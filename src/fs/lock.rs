@@ -245,9 +245,7 @@ impl LockFile {
                 return Ok(LockGuard(Some((self, range))));
             }
             match holder(&self.file, range) {
-                Some(pid)
-                    if env::parents().any(|parent| parent == pid) && range != below(name, pid) =>
-                {
+                Some(pid) if env::is_parent(pid) && range != below(name, pid) => {
                     range = below(name, pid)
                 }
 
@@ -257,8 +255,7 @@ impl LockFile {
     }
 
     pub fn is_held_above(&self, name: &str) -> bool {
-        holder(&self.file, range_of(name))
-            .is_some_and(|pid| env::parents().any(|parent| parent == pid))
+        holder(&self.file, range_of(name)).is_some_and(env::is_parent)
     }
 
     /// Whether a process below this one is working under a lock that this one has.

@@ -176,7 +176,9 @@ impl<'a> EngineRun<'a> {
             transaction.reader.plaintext()?,
         ];
         let (stored, plaintext) = (found[0].real(), found[1].real());
-        transaction.keep(plaintext.or(stored).into_iter(), reason);
+        if let Some(version) = plaintext.or(stored) {
+            transaction.keep(version, reason);
+        }
         transaction.commit().map(drop)
     }
 

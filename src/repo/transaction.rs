@@ -353,11 +353,9 @@ impl<'a> Transaction<'a> {
         self.plan.engine_backups.extend(files);
     }
 
-    /// Plans to keep versions that no write or removal would, such as the sides of a git conflict.
-    pub fn keep<'v>(&mut self, versions: impl Iterator<Item = &'v Version>, reason: Reason) {
-        self.plan
-            .kept
-            .extend(versions.map(|version| (version.clone(), reason)));
+    /// Plans to keep a version that no write or removal would, such as a side of a git conflict.
+    pub fn keep(&mut self, version: &Version, reason: Reason) {
+        self.plan.kept.push((version.clone(), reason));
     }
 
     /// Plans to turn the bases of a state that has become a row into kept copies.

@@ -74,8 +74,7 @@ impl Holder {
 
     /// Whether this process is one of those that its command has started.
     pub(super) fn is_above(&self) -> bool {
-        self.pid()
-            .is_some_and(|pid| env::parents().any(|parent| parent == pid))
+        self.pid().is_some_and(env::is_parent)
     }
 
     /// Whether it or its command is seen to be alive on this machine.

@@ -211,7 +211,7 @@ impl Merge<'_> {
             } else {
                 Reason::Overridden
             };
-            tx.keep([version].into_iter(), reason);
+            tx.keep(version, reason);
         }
         let [file, _] = self.files();
         tx.reader

@@ -22,12 +22,7 @@ pub fn with_variants<'a>(
     args: &Args,
 ) -> Result<Vec<(Selection<'a>, Option<String>)>> {
     let (repo, stacks) = (selection.repo, &args.stacks);
-    let is_picked = stacks
-        .patterns
-        .iter()
-        .any(|it| split_variant(it).1.is_some())
-        || !stacks.backend_config.is_empty()
-        || !engine::init_overrides().is_empty();
+    let is_picked = stacks.picks_variant() || !engine::init_overrides().is_empty();
     let from = args
         .from
         .as_ref()

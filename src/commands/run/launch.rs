@@ -10,7 +10,6 @@ use crate::commands::options::LOCAL_LOCK;
 use crate::engine::{self, Call, Link, Links, ROOT, terragrunt};
 use crate::env;
 use crate::error::{Result, error};
-use crate::model::split_variant;
 use crate::repo::{PUSH_TIP, Repo, checks};
 use crate::stack::{Stack, select};
 use crate::vault::auth;
@@ -35,12 +34,7 @@ impl<'a> Launch<'a> {
         if launch.link.is_none() {
             return Ok(launch);
         }
-        let names_variant = args
-            .stacks
-            .patterns
-            .iter()
-            .any(|it| split_variant(it).1.is_some());
-        if names_variant || !args.stacks.backend_config.is_empty() {
+        if args.stacks.picks_variant() {
             let error =
                 error!("an engine uses the state of a folder that its own `init` has selected");
             return Err(error.hint("name the folder alone, and give `init` its -backend-config"));

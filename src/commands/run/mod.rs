@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use launch::Launch;
 
-use super::options::{Committing, LOCAL_LOCK, Stacks};
+use super::options::{Committing, Stacks, usual_local_lock};
 use crate::backend::Variables;
 use crate::engine::{Link, Signals};
 use crate::env;
@@ -51,7 +51,7 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<Report> {
-    let local_lock = args.local_lock || env::var(LOCAL_LOCK).is_some_and(env::is_true);
+    let local_lock = args.local_lock || usual_local_lock();
     let repo = args.writing.open_with(local_lock)?;
     let run = Run::new(repo, args)?;
     if !run.selection.stacks.is_empty() {
