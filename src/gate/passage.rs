@@ -259,6 +259,15 @@ fn rescue_errored(placement: &Placement<'_>, own: &Target) -> Result<()> {
     let Some(text) = fs::read_text(&file, fs::STATE_LIMIT)? else {
         return Ok(());
     };
-    fs::write(&rescued_file(placement.repo, &own.id), &text, fs::PRIVATE)?;
+    let rescued = rescued_file(placement.repo, &own.id);
+    if fs::present(&rescued) {
+        warning!(
+            "{}: an earlier errored state is not restored yet, so {} stays where it is",
+            own.id,
+            file.display()
+        );
+        return Ok(());
+    }
+    fs::write(&rescued, &text, fs::PRIVATE)?;
     fs::remove(&file)
 }

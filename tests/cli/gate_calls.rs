@@ -306,6 +306,25 @@ fn a_state_that_the_engine_could_not_store_is_found_from_any_download_folder() {
 }
 
 #[test]
+fn a_second_errored_state_does_not_replace_the_first() {
+    let world = World::gated(&[], &["a"]);
+    let moved = world.with("TG_DOWNLOAD_DIR", world.home.join("downloads").display());
+    moved.stack("a").sh(APPLY);
+    world.logged("a", "ab");
+    world.sql("ALTER TABLE a.states ADD CONSTRAINT frozen CHECK (false) NOT VALID");
+    moved.stack("a").expect(1, APPLY, &["could not store"]);
+    // A call passes the gate, and while it works the first one's state arrives.
+    let first = world.sh("cat .git/tgstate/errored/*/*; mv .git/tgstate/errored ~/first");
+    world.slow_resource("a");
+    let second = moved.stack("a").spawn(APPLY);
+    world.wait_for("started");
+    world.sh("mv ~/first .git/tgstate/errored; touch ~/go");
+    assert_eq!(code(second), 1);
+    assert_eq!(world.sh("cat .git/tgstate/errored/*/*"), first);
+    assert_ne!(world.sh("cat ~/downloads/*/*/errored.tfstate"), first);
+}
+
+#[test]
 fn a_download_folder_elsewhere_is_no_way_around_the_gate_or_the_guard() {
     let world = World::gated(&["a"], &[]);
     world.stack("a").sh(APPLY);
